@@ -1,0 +1,48 @@
+"""What a loss term sees: scored tokens in one flat list, with no padding and no masked places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class Tokens:
+    """N scored tokens, row after row. Every attribute is an [N] tensor, float64 unless it is an index.
+
+    `log_probs`, `entropy` and `new_values` come from the model, with gradients. Other names are the batch's
+    columns and what the term's `prepare` returned. `row`, `position` (in the response), `group`, `episode` and
+    `fingerprint` (a hash of the row's tokens) are integers.
+    """
+
+    def __init__(self, fetch: Callable[[str], Tensor], row_index: Tensor | None, n_rows: int) -> None:
+        self._fetch = fetch
+        self._row_index = row_index  # from 0 to n_rows; None when rows may be cut
+        self._n_rows = n_rows
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.__dict__:
+            self.__dict__[name] = self._fetch(name)
+        return self.__dict__[name]
+
+    def row_sum(self, x: Tensor) -> Tensor:
+        """The sum of `x` over each row, repeated on the row's tokens."""
+        return x.new_zeros(self._n_rows).index_add(0, self._whole_rows(), x)[self._whole_rows()]
+
+    def row_mean(self, x: Tensor) -> Tensor:
+        return self.row_sum(x) / self.row_sum(torch.ones_like(x))
+
+    def row_max(self, x: Tensor) -> Tensor:
+        rows = self._whole_rows()
+        return x.new_zeros(self._n_rows).scatter_reduce(0, rows, x, "amax", include_self=False)[rows]
+
+    def _whole_rows(self) -> Tensor:
+        if self._row_index is None:
+            raise ValueError('A term that reduces over rows in `per_token` must set `scope = "row"`.')
+        return self._row_index

@@ -1,0 +1,3 @@
+from sapwood.rollouts.batch import Rollouts
+
+__all__ = ["Rollouts"]
