@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from os import PathLike
 from typing import Any, overload
 
 import numpy as np
@@ -26,6 +27,33 @@ class Rollouts:
     def from_rows(cls, rows: Iterable[Mapping[str, Any]]) -> Rollouts:
         """A batch from dicts that hold `prompt` and `response` token ids, and any other columns."""
         return cls(clean_row(row, index) for index, row in enumerate(rows))
+
+    @classmethod
+    def from_verl(cls, data: Any, *, temperature: float | None = None) -> Rollouts:
+        """From verl's padded or jagged batch. The temperature is required unless the data carries it."""
+        from sapwood.rollouts.verl import verl_rows
+
+        return cls.from_rows(verl_rows(data, temperature))
+
+    @classmethod
+    def from_trajectories(cls, data: Any, *, action_dim: int, decoding: str, temperature: float) -> Rollouts:
+        """From SimpleVLA-RL's padded batch of episodes. Each call before an episode's end becomes a row."""
+        from sapwood.rollouts.trajectories import trajectory_rows
+
+        return cls.from_rows(trajectory_rows(data, action_dim, decoding, temperature))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Rollouts:
+        """Reads a rollout file."""
+        from sapwood.rollouts.files import read
+
+        return read(path)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a rollout file."""
+        from sapwood.rollouts.files import write
+
+        write(self, path)
 
     @classmethod
     def concat(cls, *batches: Rollouts | Iterable[Rollouts]) -> Rollouts:
