@@ -1,0 +1,68 @@
+"""The gap between the sampler's policy and the trainer's: measuring it, and correcting for it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.losses.columns import Columns
+from sapwood.losses.kl import MAX_EXPONENT, estimate
+from sapwood.rollouts import Rollouts
+
+MAX_LOG_RATIO = 20.0
+
+
+def diagnostics(
+    batch: Rollouts, computed: np.ndarray | None = None, log_probs: Tensor | np.ndarray | None = None
+) -> dict[str, float]:
+    """How far `rollout_log_probs` are from `old_log_probs` and from the current [N] `log_probs`.
+
+    It covers the rows of `batch` that have the columns, among the [R] `computed`. The learner reports it.
+    """
+    columns = Columns(batch)
+    sampler, rows = columns["rollout_log_probs"], columns["row"]
+    wanted = torch.from_numpy(columns.present("rollout_log_probs"))
+    if computed is not None:
+        wanted &= torch.from_numpy(computed)[rows]
+    if not wanted.any():
+        return {}
+    metrics = _perplexity("sampler", _row_means(sampler[wanted], rows[wanted]))
+    policies = {"old": (columns["old_log_probs"], wanted & torch.from_numpy(columns.present("old_log_probs")))}
+    if log_probs is not None:
+        policies["current"] = (torch.as_tensor(log_probs).detach().cpu().double(), wanted)
+    for name, (trainer, among) in policies.items():
+        if among.any():
+            metrics |= _gap(f"sampler/{name}", trainer[among], sampler[among], rows[among])
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def _row_means(values: Tensor, rows: Tensor) -> Tensor:
+    counts = torch.bincount(rows)
+    return (torch.bincount(rows, values) / counts)[counts > 0]
+
+
+def _perplexity(prefix: str, row_means: Tensor) -> dict[str, Tensor]:
+    return {f"{prefix}/log_ppl": -row_means.mean(), f"{prefix}/ppl": (-row_means).clamp(max=MAX_EXPONENT).exp().mean()}
+
+
+def _gap(prefix: str, trainer: Tensor, sampler: Tensor, rows: Tensor) -> dict[str, Tensor]:
+    def chi_squared(log_ratios: Tensor) -> Tensor:
+        return (2 * log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)).expm1().mean()
+
+    gaps = sampler - trainer
+    row_gaps = _row_means(gaps, rows)
+    metrics = {
+        "kl": gaps.mean(),
+        "k3": estimate("k3", gaps).mean(),
+        "abs_diff": gaps.abs().mean(),
+        "max_abs_diff": gaps.abs().max(),
+        "chi2_token": chi_squared(-gaps),
+        "chi2_seq": chi_squared(-row_gaps * rows.unique(return_counts=True)[1]),
+        "log_ppl_diff": row_gaps.mean(),
+        "log_ppl_abs_diff": row_gaps.abs().mean(),
+        "log_ppl_diff_max": row_gaps.max(),
+        "log_ppl_diff_min": row_gaps.min(),
+        "ppl_ratio": row_gaps.clamp(max=MAX_EXPONENT).exp().mean(),
+    }
+    return {f"{prefix}/{name}": value for name, value in metrics.items()} | _perplexity(
+        prefix, _row_means(trainer, rows)
+    )
