@@ -1,0 +1,1 @@
+"""The arithmetic: attention over ranges, and the head in chunks."""

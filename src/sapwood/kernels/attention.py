@@ -1,0 +1,199 @@
+"""Attention under a `RangeMask`, as plain matrix products over the keys that each block of queries can see.
+
+N queries, M keys, H query heads, K key-value heads, G = H / K, D the width of a head.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.plan import RangeMask
+
+# Queries in a block. Larger blocks make better products, but waste more on the half of the diagonal that is hidden.
+_BLOCK = {"cpu": 64}
+_BLOCK_ELSEWHERE = 512
+# Keeping the probabilities spares the backward pass a product and a softmax. Past this many keys for the average
+# query they would outweigh a layer's other activations, and are computed again instead.
+_KEEP_UP_TO_KEYS = 256
+
+
+def range_attention(
+    query: Tensor,  # [N, H, D]
+    key: Tensor,  # [M, K, D]
+    value: Tensor,  # [M, K, Dv]
+    mask: RangeMask,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,  # [H] a logit that joins each softmax and has no value
+) -> Tensor:  # [N, H, Dv], in the value's dtype
+    return portable_attention(query, key, value, mask, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks)
+
+
+def portable_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: RangeMask,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`range_attention` on any device. It computes in at least fp32, whatever it is given."""
+    blocks = mask.derive(("blocks", window, query.device), lambda: _schedule(mask, window, query.device))
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    with torch.autocast(query.device.type, enabled=False):
+        wide = (x if x is None else x.to(dtype) for x in (query, key, value, sinks))
+        return _Attention.apply(*wide, blocks, scale, soft_cap).to(value.dtype)
+
+
+def probabilities(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax of `scores` [K, n, G, keys], beside the sinks' logits [H]."""
+    if sinks is None:
+        return torch.softmax(scores, -1, out=scores)
+    total = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks.view(len(scores), 1, -1, 1))
+    return scores.sub_(total).exp_()
+
+
+@dataclass(frozen=True)
+class _Block:
+    queries: slice
+    keys: slice | Tensor
+    n_keys: int
+    first_hidden: int  # all queries see the keys before this one
+    bias: Tensor  # [n, 1, later keys]: 0, or -inf where hidden
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x[:, self.keys] if isinstance(self.keys, slice) else x.index_select(1, self.keys)
+
+    def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        if isinstance(self.keys, slice):
+            total[:, self.keys] += a @ b
+        else:
+            total.index_add_(1, self.keys, a @ b)
+
+
+def _schedule(mask: RangeMask, window: int | None, device: torch.device) -> list[_Block]:
+    blocks = []
+    for first, last in _query_ranges(mask, _BLOCK.get(device.type, _BLOCK_ELSEWHERE)):
+        index, depth = np.arange(first, last)[:, None], mask.depth[first:last, None]
+        seen = (mask.start < last) & (mask.end > first)
+        keys = np.flatnonzero(seen if window is None else seen & (mask.depth > depth.min() - window))
+        open_to_all = (mask.start[keys] <= first) & (mask.end[keys] >= last)
+        if window is not None:
+            open_to_all &= mask.depth[keys] > depth.max() - window
+        first_hidden = int(np.append(open_to_all, False).argmin())
+        later = keys[first_hidden:]
+        visible = (mask.start[later] <= index) & (index < mask.end[later])
+        if window is not None:
+            visible &= depth - mask.depth[later] < window
+        contiguous = keys[-1] - keys[0] + 1 == len(keys)
+        blocks.append(
+            _Block(
+                slice(first - mask.first_query, last - mask.first_query),
+                slice(keys[0], keys[-1] + 1) if contiguous else torch.from_numpy(keys).to(device, non_blocking=True),
+                len(keys),
+                first_hidden,
+                torch.from_numpy(np.where(visible, np.float32(0), -np.inf)[:, None]).to(device, non_blocking=True),
+            )
+        )
+    return blocks
+
+
+def _query_ranges(mask: RangeMask, size: int) -> list[tuple[int, int]]:
+    """Long branches in even parts, and short ones together: a block that spans branches computes hidden pairs."""
+    ranges: list[tuple[int, int]] = []
+    first = mask.first_query
+    for last in np.unique(mask.end[first:]).tolist():
+        if ranges and last - ranges[-1][0] <= size:
+            ranges[-1] = (ranges[-1][0], last)
+        else:
+            parts = max(1, round((last - first) / size))
+            edges = [first + (last - first) * part // parts for part in range(parts + 1)]
+            ranges += zip(edges[:-1], edges[1:], strict=True)
+        first = last
+    return ranges
+
+
+def _by_key_head(x: Tensor, heads: int) -> Tensor:
+    """[N, H, D] as [K, N, G, D]: the queries of a block that share a key head are then one matrix."""
+    return x.unflatten(1, (heads, -1)).transpose(0, 1)
+
+
+def _block_probabilities(
+    block: _Block, query: Tensor, key: Tensor, sinks: Tensor | None, soft_cap: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """[K, n * G, keys], and the slope of the soft cap there."""
+    scores, slope = query.flatten(1, 2) @ key.mT, None
+    if soft_cap is not None:
+        slope = 1 - scores.div_(soft_cap).tanh_().square()
+        scores.mul_(soft_cap)
+    scores = scores.unflatten(1, query.shape[1:3])
+    scores[..., block.first_hidden :] += block.bias
+    return probabilities(scores, sinks).flatten(1, 2), slope
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        blocks: list[_Block],
+        scale: float,
+        soft_cap: float | None,
+    ) -> Tensor:
+        heads = key.shape[1]
+        output = query.new_empty(*query.shape[:2], value.shape[2])
+        query = _by_key_head(query, heads)
+        query = torch.mul(query, scale, out=query.new_empty(query.shape))
+        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        pairs = sum(block.n_keys * len(block.bias) for block in blocks)
+        keep = any(ctx.needs_input_grad) and soft_cap is None and pairs <= _KEEP_UP_TO_KEYS * len(output)
+        kept, grouped = [], _by_key_head(output, heads)
+        for block in blocks:
+            asking = query[:, block.queries]
+            weights, _ = _block_probabilities(block, asking, block.gather(key), sinks, soft_cap)
+            grouped[:, block.queries] = (weights @ block.gather(value)).unflatten(1, asking.shape[1:3])
+            if keep:
+                kept.append(weights)
+        ctx.save_for_backward(query, key, value, sinks, output, *kept)
+        ctx.settings = blocks, scale, soft_cap
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, output, *kept = ctx.saved_tensors
+        blocks, scale, soft_cap = ctx.settings
+        heads = len(key)
+        expected = _by_key_head((d_output * output).sum(-1, keepdim=True), heads).contiguous()
+        d_output = _by_key_head(d_output, heads).contiguous()
+        d_query = query.new_empty(*output.shape[:2], query.shape[-1])
+        d_key, d_value = torch.zeros_like(key), torch.zeros_like(value)
+        d_sinks = None if sinks is None else torch.zeros_like(sinks)
+        grouped = _by_key_head(d_query, heads)
+        with torch.autocast(key.device.type, enabled=False):
+            for number, block in enumerate(blocks):
+                asking, keys = query[:, block.queries], block.gather(key)
+                weights, slope = (
+                    (kept[number], None) if kept else _block_probabilities(block, asking, keys, sinks, soft_cap)
+                )
+                d_answer, mean = d_output[:, block.queries].flatten(1, 2), expected[:, block.queries].flatten(1, 2)
+                block.add_product(d_value, weights.mT, d_answer)
+                d_scores = (d_answer @ block.gather(value).mT).sub_(mean).mul_(weights)
+                if slope is not None:
+                    d_scores *= slope
+                if d_sinks is not None:
+                    lost = 1 - weights.sum(-1, keepdim=True)
+                    d_sinks -= (lost * mean).view(asking.shape[:3]).sum(1).flatten()
+                torch.mul((d_scores @ keys).view(asking.shape), scale, out=grouped[:, block.queries])
+                block.add_product(d_key, d_scores.mT, asking.flatten(1, 2))
+        return d_query, d_key.transpose(0, 1), d_value.transpose(0, 1), d_sinks, None, None, None

@@ -1,0 +1,193 @@
+"""The output head in chunks: scores and their gradients, without ever holding tokens x vocabulary.
+
+S positions, D the hidden width, V the vocabulary, P targets. One position can predict several targets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.softmax import Shaping, Softmax
+
+Scores = dict[str, Tensor]
+# From a range of targets and their scores to the gradients of their log-probs and entropies.
+_Upstream = Callable[[slice, Scores], tuple[Tensor, Tensor | None]]
+_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+_LOGITS_PER_CHUNK = {"cpu": 1 << 24}
+_LOGITS_PER_CHUNK_ELSEWHERE = 1 << 28
+
+
+@dataclass(frozen=True)
+class Head:
+    """With no weight, the "hidden states" that it is given are raw logits already."""
+
+    weight: Tensor | None = None  # [V, D]
+    shaping: Shaping = field(default_factory=Shaping)
+    dtype: torch.dtype | None = None  # of the matrix products; None is the hidden states'
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All logits of a few positions, without gradient, for sampling."""
+        dtype = self.dtype or hidden.dtype
+        raw = hidden.clone() if self.weight is None else hidden.to(dtype) @ self.weight.to(dtype).T
+        return self.shaping.apply(raw)[0]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """They stay on the host, so that cutting them into chunks never waits for the device."""
+
+    sources: np.ndarray  # [P] ascending: the position that predicts each
+    ids: np.ndarray  # [P]
+    temperature: np.ndarray  # [S]
+
+
+def head_scores(
+    hidden: Tensor, head: Head, targets: Targets, wanted: Collection[str] = (), chunk_tokens: int | None = None
+) -> Scores:
+    """[P] `log_probs`, and `entropy` and `sum_pi_squared` if `wanted`. The first two have gradients, for which the
+    backward pass computes each chunk's logits again."""
+    names = ["log_probs", *(name for name in ("entropy", "sum_pi_squared") if name in wanted)]
+    scores = _Recomputed.apply(hidden, head.weight, head.shaping.bias, head, targets, names, chunk_tokens)
+    return dict(zip(names, scores, strict=True))
+
+
+def head_loss(
+    hidden: Tensor,
+    head: Head,
+    targets: Targets,
+    wanted: Collection[str],
+    loss: Callable[[slice, Scores], Tensor],
+    chunk_tokens: int | None = None,
+) -> tuple[Tensor, Scores]:
+    """The sum of `loss` over ranges of targets, and their scores. Each chunk's gradient is taken while its logits
+    are at hand, which saves a matrix product. Other leaves that `loss` reads get their gradients at once."""
+    values = []
+
+    def upstream(part: slice, scores: Scores) -> tuple[Tensor, Tensor | None]:
+        leaves = {name: score.detach().requires_grad_() for name, score in scores.items()}
+        with torch.enable_grad():
+            value = loss(part, leaves)
+        if value.requires_grad:
+            value.backward()
+        values.append(value.detach())
+        d_log_probs = leaves["log_probs"].grad
+        d_entropy = leaves["entropy"].grad if "entropy" in leaves else None
+        return torch.zeros_like(scores["log_probs"]) if d_log_probs is None else d_log_probs, d_entropy
+
+    inputs = hidden, head.weight, head.shaping.bias
+    needed = [x is not None and x.requires_grad for x in inputs]
+    scores, gradients = _sweep(hidden, head, targets, wanted, chunk_tokens, upstream, needed)
+    return _Attach.apply(torch.stack(values).sum(), gradients, *inputs), scores
+
+
+@torch.no_grad()
+def _sweep(
+    hidden: Tensor,
+    head: Head,
+    targets: Targets,
+    wanted: Collection[str],
+    chunk_tokens: int | None,
+    upstream: _Upstream | None = None,
+    needed: Collection[bool] = (False, False, False),
+) -> tuple[Scores, _Gradients]:
+    device, dtype = hidden.device, head.dtype or hidden.dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    weight = None if head.weight is None else head.weight.to(dtype)
+    vocabulary = hidden.shape[1] if weight is None else len(weight)
+    most = chunk_tokens or max(1, _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_CHUNK_ELSEWHERE) // vocabulary)
+    edges = np.linspace(0, len(hidden), max(1, -(-len(hidden) // most)) + 1).round().astype(int).tolist()
+    target_edges = np.searchsorted(targets.sources, edges).tolist()
+    sources, ids, temperature = (
+        torch.tensor(x).to(device, non_blocking=True) for x in (targets.sources, targets.ids, targets.temperature)
+    )
+    tempered = (targets.temperature != 1).any()
+    # Sums over chunks stay in fp32: in bf16 they stop growing after 256 equal terms.
+    d_hidden, d_weight, d_bias = (
+        torch.zeros(x.shape, dtype=x.dtype if x is hidden else wide, device=device) if x is not None and need else None
+        for x, need in zip((hidden, head.weight, head.shaping.bias), needed, strict=True)
+    )
+    # One buffer serves every chunk, as fresh pages are dear.
+    buffer = hidden.new_empty(int(np.diff(edges).max()), vocabulary, dtype=dtype)
+    parts = []
+    with torch.autocast(device.type, enabled=False):
+        for chunk in range(len(edges) - 1):
+            rows, part = slice(*edges[chunk : chunk + 2]), slice(*target_edges[chunk : chunk + 2])
+            states = hidden[rows].to(dtype)
+            raw = buffer[: len(states)]
+            raw = raw.copy_(states) if weight is None else torch.mm(states, weight.T, out=raw)
+            heat = temperature[rows] if tempered else None
+            softmax = Softmax(raw, head.shaping, heat, sources[part] - rows.start, ids[part], wanted)
+            parts.append(softmax.scores)
+            if upstream is None:
+                continue
+            d_raw = softmax.gradient(*upstream(part, softmax.scores))
+            if d_bias is not None:
+                d_bias += d_raw.sum(0)
+            d_raw = d_raw if d_raw.dtype == dtype else raw.copy_(d_raw)
+            if d_hidden is not None:
+                d_hidden[rows] = d_raw if weight is None else d_raw @ weight
+            if d_weight is not None:
+                add_product(d_weight, d_raw.T, states)
+    return {name: torch.cat([scores[name] for scores in parts]) for name in parts[0]}, (d_hidden, d_weight, d_bias)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` may be wider than the factors."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        head: Head,
+        targets: Targets,
+        names: list[str],
+        chunk_tokens: int | None,
+    ) -> tuple[Tensor, ...]:
+        scores, _ = _sweep(hidden, head, targets, names, chunk_tokens)
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.settings = head, targets, names, chunk_tokens
+        if "sum_pi_squared" in scores:
+            ctx.mark_non_differentiable(scores["sum_pi_squared"])
+        return tuple(scores[name] for name in names)
+
+    @staticmethod
+    def backward(ctx: Any, *d_scores: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        head, targets, names, chunk_tokens = ctx.settings
+        head = replace(head, weight=weight, shaping=replace(head.shaping, bias=bias))
+
+        def upstream(part: slice, scores: Scores) -> tuple[Tensor, Tensor | None]:
+            return d_scores[0][part], d_scores[1][part] if "entropy" in names else None
+
+        _, gradients = _sweep(hidden, head, targets, names, chunk_tokens, upstream, ctx.needs_input_grad[:3])
+        return *gradients, None, None, None, None
+
+
+class _Attach(torch.autograd.Function):
+    """Hands gradients that are known already to autograd, so that tied weights and FSDP2 see them."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: _Gradients, *inputs: Tensor | None) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients  # autograd can then take the buffers instead of copying them
+        return None, None, *(None if gradient is None else gradient.mul_(d_value) for gradient in gradients)

@@ -1,0 +1,62 @@
+"""From accumulated gradients to new weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_CLEAN_STEPS_TO_GROW = 2000
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients underflow unless the loss is scaled up. The scale halves on overflow, and slowly grows back."""
+
+    enabled: bool
+    value: float = 1.0
+    clean_steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.value = 65536.0 if self.enabled else 1.0
+
+    def update(self, finite: bool) -> None:
+        self.clean_steps = self.clean_steps + 1 if finite else 0
+        if self.enabled and (not finite or self.clean_steps == _CLEAN_STEPS_TO_GROW):
+            self.value, self.clean_steps = self.value * (2.0 if finite else 0.5), 0
+
+
+def whole_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    """Zeros where the batch did not reach: optimisers pass over a None, and momentum and decay would stall."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(parameter.grad)
+    return gradients
+
+
+def clipped_step(optimizer: Optimizer, gradients: list[Tensor], loss_scale: float, max_norm: float | None) -> float:
+    """Returns the norm before clipping. If that is not finite, nothing changes."""
+    norm = _norm(gradients) / loss_scale
+    if not math.isfinite(norm):
+        return norm
+    divisor = loss_scale * (1.0 if max_norm is None else max(1.0, norm / max_norm))
+    if divisor != 1 and all(group.get("fused") for group in optimizer.param_groups):
+        # torch's fused optimisers divide by this as they go, which saves a sweep over the gradients.
+        vars(optimizer)["grad_scale"] = torch.tensor(divisor, device=gradients[0].device)
+    elif divisor != 1:
+        torch._foreach_div_(gradients, divisor)
+    try:
+        optimizer.step()
+    finally:
+        vars(optimizer).pop("grad_scale", None)
+    return norm
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    if gradients[0].is_cpu:
+        # On a CPU, BLAS's dot product is both faster and more accurate than `vector_norm`.
+        return math.sqrt(sum(float(torch.dot(g.reshape(-1), g.reshape(-1))) for g in gradients))
+    return float(nn.utils.get_total_norm(gradients))

@@ -1,0 +1,143 @@
+"""What goes through the model in each pass, and which of its positions predict which scored tokens."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sapwood.plan.forest import Cut, Forest
+from sapwood.plan.mask import RangeMask
+from sapwood.rollouts import Rollouts
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """N tokens to compute, after those of the prefix that is held, if any: M tokens in all.
+
+    A pass with children scores nothing. It is a prefix that is computed once and held while they run.
+    """
+
+    ids: np.ndarray  # [N]
+    depth: np.ndarray  # [N] each token's position in its row
+    owner: np.ndarray  # [N] a row of the batch that has this token
+    mask: RangeMask | None  # None: `rows` are equally long and go side by side, through the model's own attention
+    rows: np.ndarray  # the rows of the batch that are scored here, whole
+    scored: np.ndarray  # [P] their places among the batch's scored tokens, row after row
+    sources: np.ndarray  # [P] the one of the M tokens whose output predicts each
+    children: list[Pass] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """The tokens computed, with the children's."""
+        return len(self.ids) + sum(child.size for child in self.children)
+
+    def read(self) -> np.ndarray:
+        """Which of the N tokens have an output that is read, here or by a child."""
+        first = self.mask.first_query if self.mask else 0
+        sources = self._all_sources() - first
+        return np.unique(sources[(sources >= 0) & (sources < len(self.ids))])
+
+    def _all_sources(self) -> np.ndarray:
+        return np.concatenate([self.sources, *(child._all_sources() for child in self.children)])
+
+
+def plan_passes(
+    batch: Rollouts,
+    rows: np.ndarray,
+    layout: str,
+    max_tokens: int,
+    *,
+    hold: bool = False,
+    kinds: np.ndarray | None = None,
+) -> list[Pass]:
+    """Passes that score the `rows` (numbers) of `batch`, each of which has a scored token.
+
+    Rows share tokens only if their `kinds` ([R] integers, such as one per set of images) are equal. With `hold`, a
+    prefix that several passes share is computed once, rather than in each.
+    """
+    scoring = _Scoring(batch)
+    if layout == "rows":
+        return _side_by_side(scoring, rows, max_tokens)
+    kinds = np.zeros(len(batch), np.int64) if kinds is None else kinds
+    forest = Forest([scoring.needed(row) for row in rows], rows if layout == "packed" else kinds[rows])
+    return [_lay_out(scoring, forest, rows[forest.order], cut) for cut in forest.cut(max_tokens, hold)]
+
+
+class _Scoring:
+    def __init__(self, batch: Rollouts) -> None:
+        self._prompts, self._responses = batch.column("prompt"), batch.column("response")
+        prompt_lengths = np.array([len(prompt) for prompt in self._prompts], dtype=np.int64)
+        self._depths = prompt_lengths[batch.scored_rows] + batch.scored_positions - 1
+        self._counts = batch.scored_counts
+        self._ends = np.cumsum(self._counts)
+        self._bounds = [0, *self._ends.tolist()]
+
+    def tokens(self, row: int) -> np.ndarray:
+        return np.concatenate([self._prompts[row], self._responses[row]])
+
+    def needed(self, row: int) -> np.ndarray:
+        """The row up to the last token that predicts something."""
+        return self.tokens(row)[: self._depths[self._bounds[row + 1] - 1] + 1]
+
+    def source_depths(self, row: int) -> np.ndarray:
+        return self._depths[self._bounds[row] : self._bounds[row + 1]]
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        counts = self._counts[rows]
+        return np.arange(counts.sum()) + np.repeat(self._ends[rows] - np.cumsum(counts), counts)
+
+
+def _lay_out(scoring: _Scoring, forest: Forest, sorted_rows: np.ndarray, cut: Cut) -> Pass:
+    rows = sorted_rows[cut.places]
+    stops = forest.lengths[cut.places] if cut.stop is None else np.array([cut.stop])
+    starts = np.array([cut.start, *map(forest.common, cut.places, cut.places[1:])])
+    sizes = stops - starts
+    total = cut.start + int(sizes.sum())
+    index, end = np.arange(total), np.full(total, total)
+    path = np.arange(stops.max())  # by depth, the place in the pass of the current row's tokens
+    ids, sources = [], [index[:0]]
+    at = tip = cut.start
+    for place, row, start, stop in zip(cut.places, rows.tolist(), starts.tolist(), stops.tolist(), strict=True):
+        end[path[start:tip]] = at  # this row leaves the last one's path at `start`, which closes those subtrees
+        path[start:stop] = index[at : at + stop - start]
+        ids.append(forest.sequences[place][start:stop])
+        if not cut.children:
+            sources.append(path[scoring.source_depths(row)])
+        at, tip = at + stop - start, stop
+    depth = index[: total - cut.start] + np.repeat(stops - np.cumsum(sizes), sizes)
+    scored_rows = rows[:0] if cut.children else rows
+    return Pass(
+        ids=np.concatenate(ids),
+        depth=depth,
+        owner=np.repeat(rows, sizes),
+        mask=RangeMask(index, end, np.concatenate([index[: cut.start], depth]), cut.start),
+        rows=scored_rows,
+        scored=scoring.places(scored_rows),
+        sources=np.concatenate(sources),
+        children=[_lay_out(scoring, forest, sorted_rows, child) for child in cut.children],
+    )
+
+
+def _side_by_side(scoring: _Scoring, rows: np.ndarray, max_tokens: int) -> list[Pass]:
+    # Rows keep their last token and get no padding: some models' positions depend on the length they are given.
+    by_length = defaultdict(list)
+    for row in rows.tolist():
+        by_length[len(scoring.tokens(row))].append(row)
+    passes = []
+    for length, alike in sorted(by_length.items(), reverse=True):
+        step = max(1, max_tokens // length)
+        for part in (np.array(alike[at : at + step]) for at in range(0, len(alike), step)):
+            passes.append(
+                Pass(
+                    ids=np.concatenate([scoring.tokens(row) for row in part]),
+                    depth=np.tile(np.arange(length), len(part)),
+                    owner=np.repeat(part, length),
+                    mask=None,
+                    rows=part,
+                    scored=scoring.places(part),
+                    sources=np.concatenate([i * length + scoring.source_depths(row) for i, row in enumerate(part)]),
+                )
+            )
+    return passes

@@ -1,0 +1,172 @@
+"""What every policy has in common: from a pass's features to scores, and to the loss's gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from sapwood.kernels.head import Head, Scores, Targets, head_loss, head_scores
+from sapwood.plan import Pass
+from sapwood.policies.patching import replaced
+from sapwood.policies.prefix import Prefix
+from sapwood.rollouts import Rollouts
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Features:
+    """The model's work on one pass, up to its head."""
+
+    hidden: Tensor  # [M, D]
+    sources: np.ndarray  # [P] the row of `hidden` that predicts each of the pass's scored tokens
+    head: Head
+    logits: Tensor | None = None  # [M, V] what a head with no weight reads instead of `hidden`
+    first_id: int = 0  # the token that the head's first logit stands for
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the learner wants from the passes over one batch."""
+
+    batch: Rollouts
+    ids: np.ndarray  # [N] the batch's scored tokens
+    temperature: np.ndarray  # [N]
+    outputs: Collection[str]  # of `log_probs`, `entropy`, `sum_pi_squared` and `new_values`
+    loss: Callable[[np.ndarray, Mapping[str, Tensor]], Tensor] | None = None  # of the scored tokens at some places
+    whole_rows: bool = False  # whether `loss` must see all of a row's tokens at once
+
+    @classmethod
+    def over(cls, batch: Rollouts, outputs: Collection[str], **settings: Any) -> Request:
+        ids = np.concatenate([np.zeros(0, np.int64), *batch.column("response")])[batch.mask]
+        temperature = np.array(batch.column("temperature", 1.0))[batch.scored_rows]
+        return cls(batch, ids, temperature, outputs, **settings)
+
+
+class Policy(nn.Module):
+    """A model, with its precision and layout. `load_policy` makes one."""
+
+    def __init__(
+        self, model: Any, *, layout: str, precision: str, tokenizer: Any = None, activation_checkpointing: bool = False
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.layout = layout
+        self.precision = precision
+        self.tokenizer = tokenizer
+        self.activation_checkpointing = activation_checkpointing
+        self.value_head: nn.Linear | None = None
+
+    def check(self, batch: Rollouts) -> None:
+        """Raises ValueError, naming the row, if the model cannot take the batch."""
+        raise NotImplementedError
+
+    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> list[Pass]:
+        """Passes that score these rows. Only with `hold` may a pass have children."""
+        raise NotImplementedError
+
+    def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
+        raise NotImplementedError
+
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
+        """Computes a pass that has children."""
+        raise NotImplementedError
+
+    def export(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        """Writes a folder that `load_policy` reads. `weights` is this module's whole `state_dict`."""
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        """The dtype of matrix products, or None if they run in the weights' own."""
+        return None if self.precision == "fp32" else DTYPES[self.precision]
+
+    def trainable(self) -> list[tuple[str, nn.Parameter]]:
+        """The weights that learn, under the model's own names. A tied weight stands once."""
+        return [(name.removeprefix("model."), p) for name, p in self.named_parameters() if p.requires_grad]
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated layers: the units of activation checkpointing and of sharding."""
+        names = {name for module in self.model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+        lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
+        return [layer for layers in lists for layer in layers if any(c.__name__ in names for c in type(layer).__mro__)]
+
+    def autocast(self) -> torch.autocast:
+        # Its cache would add up the gradients of a weight's copy in half precision.
+        return torch.autocast(self.device.type, self.compute_dtype, self.precision != "fp32", cache_enabled=False)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Sets the model up for sapwood's passes, backward ones included, and leaves it as it was found."""
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                if module.training:  # dropout would make the sampler, the old and the new policy all differ
+                    stack.enter_context(replaced(module, "training", False))
+            self._set_up(stack)
+            for block in self.blocks() if self.activation_checkpointing and torch.is_grad_enabled() else ():
+                stack.enter_context(replaced(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
+            yield
+
+    def _set_up(self, stack: ExitStack) -> None:
+        """A subclass's part of `running`."""
+
+    def forward(self, work: Pass, request: Request, prefix: Prefix | None = None) -> tuple[Tensor | None, Scores]:
+        """One pass, inside `running`: its part of the loss, if one is asked for, and its [P] outputs, detached."""
+        with self.autocast():
+            features = self.features(work, request.batch, prefix)
+        outputs = {}
+        if "new_values" in request.outputs and self.value_head is not None:
+            states = features.hidden[self.send(features.sources)]
+            outputs["new_values"] = self.value_head(states.to(self.value_head.weight.dtype))[:, 0]
+        loss = None
+        if set(request.outputs) - {"new_values"}:
+            loss, scores = self._through_head(features, work.scored, request, outputs.get("new_values"))
+            outputs |= scores
+        if loss is None and request.loss is not None:
+            loss = request.loss(work.scored, outputs)
+        return loss, {name: output.detach() for name, output in outputs.items()}
+
+    def _through_head(
+        self, features: Features, scored: np.ndarray, request: Request, values: Tensor | None
+    ) -> tuple[Tensor | None, Scores]:
+        # The head computes each distinct (position, temperature) once, and takes its targets in that order.
+        temperature = request.temperature[scored]
+        order = np.lexsort((temperature, features.sources))
+        sources, temperature = features.sources[order], temperature[order]
+        is_new = np.append(True, (sources[1:] != sources[:-1]) | (temperature[1:] != temperature[:-1]))
+        targets = Targets(is_new.cumsum() - 1, request.ids[scored[order]] - features.first_id, temperature[is_new])
+        states = features.hidden if features.logits is None else features.logits
+        states = states.index_select(0, self.send(sources[is_new]))
+
+        loss, objective = None, request.loss
+        if objective is None or request.whole_rows:
+            scores = head_scores(states, features.head, targets, request.outputs)
+        else:
+            values = None if values is None else values[self.send(order)]
+            leaf = None if values is None else values.detach().requires_grad_()
+
+            def chunk_loss(part: slice, scores: Scores) -> Tensor:
+                return objective(scored[order[part]], scores if leaf is None else scores | {"new_values": leaf[part]})
+
+            loss, scores = head_loss(states, features.head, targets, request.outputs, chunk_loss)
+            if values is not None and leaf is not None and leaf.grad is not None:
+                loss = loss + ((values - leaf.detach()) * leaf.grad).sum()
+        back = self.send(order.argsort())
+        return loss, {name: score[back] for name, score in scores.items()}
+
+    def send(self, array: np.ndarray) -> Tensor:
+        """To the model's device, without waiting for it."""
+        return torch.tensor(array).to(self.device, non_blocking=True)

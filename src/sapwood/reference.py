@@ -1,0 +1,110 @@
+"""The plain definition: each row alone, full logits, one process, nothing skipped for speed.
+
+It shares no code with the planner, the kernels or the learner. Tests and `verify` compare those with it.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood.losses import Loss, Term, Tokens
+from sapwood.rollouts import Rollouts
+
+Row = dict[str, Any]
+
+
+def score(model: Any, batch: Rollouts, value_head: Any = None) -> list[dict[str, Tensor]]:
+    """For each row, the `log_probs`, `entropy` and `new_values` of every response token, masked ones too."""
+    return [_score_row(model, row, value_head) for row in batch]
+
+
+def _score_row(model: Any, row: Row, value_head: Any) -> dict[str, Tensor]:
+    ids = torch.tensor([row["prompt"] + row["response"]], device=model.device)
+    predicting = slice(len(row["prompt"]) - 1, -1)
+    states: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+        logits = model(input_ids=ids, use_cache=False).logits[0, predicting]
+    everything = (logits.double() / (row.get("temperature") or 1.0)).log_softmax(-1)
+    scores = {
+        "log_probs": everything.gather(1, ids[0, len(row["prompt"]) :, None])[:, 0],
+        "entropy": -(everything.exp() * everything.clamp(min=-1e4)).sum(-1),
+    }
+    if value_head is not None:
+        scores["new_values"] = value_head(states[0][0, predicting].to(value_head.weight.dtype))[:, 0].double()
+    return {name: values.cpu() for name, values in scores.items()}
+
+
+def loss(
+    model: Any, batch: Rollouts, objective: Loss, *, value_head: Any = None, skip_zero_advantage: bool = True
+) -> tuple[Tensor, dict[str, float]]:
+    """The loss, on which to call `backward`, and the metrics. The model should be in `eval` mode."""
+    rows = [row | scores for row, scores in zip(batch, score(model, batch, value_head), strict=True)]
+    for number, row in enumerate(rows):
+        row |= {"row": number, "group": batch.groups[number], "episode": batch.episodes[number]}
+        row |= {"position": range(len(row["response"])), "fingerprint": batch.fingerprints.view("int64")[number]}
+    places = [(n, t) for n, row in enumerate(rows) for t in range(len(row["response"])) if _mask(row)[t]]
+    covered = [_covered(term, rows, places) for _, term in objective.terms]
+    # Skipping leaves the loss alone, but metrics are defined over the rows that contribute to it.
+    contributing = {
+        n
+        for (_, term), own in zip(objective.terms, covered, strict=True)
+        for n, t in own
+        if not (skip_zero_advantage and term.vanishes_at_zero_advantage and _at(rows[n], "advantages", t) == 0)
+    }
+    total, metrics, seen = torch.zeros((), dtype=torch.float64), {}, Counter[str]()
+    for (coefficient, term), own in zip(objective.terms, covered, strict=True):
+        seen[term.name] += 1
+        name = term.name if seen[term.name] == 1 else f"{term.name}_{seen[term.name]}"
+        metrics[f"{name}/loss"] = 0.0
+        if not own:
+            continue
+        with torch.no_grad():
+            constants = term.prepare(_tokens(rows, own, {}))
+        tokens = _tokens(rows, own, constants)
+        value = _aggregate(term, term.per_token(tokens), tokens.row, tokens.episode)
+        total, metrics[f"{name}/loss"] = total + coefficient * value, value.item()
+        if kept := [i for i, (n, _) in enumerate(own) if n in contributing]:
+            with torch.no_grad():
+                tokens = _tokens(rows, [own[i] for i in kept], {key: x[kept] for key, x in constants.items()})
+                metrics |= {f"{name}/{key}": x.double().mean().item() for key, x in term.metrics(tokens).items()}
+    return total, metrics | {"loss": total.item(), "tokens/scored": float(len(places))}
+
+
+def _mask(row: Row) -> list[int]:
+    return row.get("mask") or [1] * len(row["response"])
+
+
+def _covered(term: Term, rows: list[Row], places: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    flags = term.covers(_tokens(rows, places, {})) if places else None
+    return places if flags is None else [place for place, flag in zip(places, flags, strict=True) if flag]
+
+
+def _at(row: Row, name: str, position: int) -> Any:
+    if name == "old_log_probs" and row.get(name) is None:
+        return row["log_probs"][position].detach()
+    value = row[name]
+    return value[position] if isinstance(value, list | range) or getattr(value, "ndim", 0) else value
+
+
+def _tokens(rows: list[Row], places: list[tuple[int, int]], constants: dict[str, Tensor]) -> Tokens:
+    def fetch(name: str) -> Tensor:
+        if name in constants:
+            return constants[name]
+        dtype = torch.int64 if name in ("row", "position", "group", "episode", "fingerprint") else torch.float64
+        return torch.stack([torch.as_tensor(_at(rows[n], name, t), dtype=dtype) for n, t in places])
+
+    return Tokens(fetch, fetch("row"), len(rows))
+
+
+def _aggregate(term: Term, losses: Tensor, row: Tensor, episode: Tensor) -> Tensor:
+    rows, episodes = ([losses[ids == one] for one in ids.unique()] for ids in (row, episode))
+    return {
+        "token-mean": losses.mean(),
+        "token-sum": losses.sum(),
+        "seq-mean-token-sum": losses.sum() / len(rows),
+        "seq-mean-token-mean": torch.stack([part.mean() for part in rows]).mean(),
+        "seq-mean-token-sum-norm": losses.sum() / len(rows) / (term.norm_length or 1),
+        "episode-mean-token-mean": torch.stack([part.mean() for part in episodes]).mean(),
+    }[term.aggregate]

@@ -1,0 +1,3 @@
+from sapwood.sampling.sample import sample
+
+__all__ = ["sample"]
