@@ -4,11 +4,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.advantages.union import over_ranks
 from sapwood.losses.columns import Columns
 from sapwood.losses.kl import MAX_EXPONENT, estimate
+from sapwood.losses.rules import Reject, Reweight, Rule, Rules, guarded
 from sapwood.rollouts import Rollouts
 
-MAX_LOG_RATIO = 20.0
+__all__ = ["Reject", "Reweight", "apply", "diagnostics"]
+
+
+@over_ranks
+def apply(batch: Rollouts, *rules: Rule, mask_dropped: bool = False) -> Rollouts:
+    """Writes the rules' weights to `is_weights`, which every policy loss applies.
+
+    A dropped token gets weight 0 and still counts in the divisor. With `mask_dropped` it is masked instead, and so
+    leaves every term and count.
+    """
+    combined = Rules(rules)
+    if not rules or any(rule.policy != "old" for rule in rules):
+        raise ValueError('Pass one rule or more, with policy="old". Give the others to the loss, as its `correction`.')
+    tokens = Columns(batch).tokens("correction.apply")
+    vars(tokens).update(combined.constants(tokens))
+    columns = {"is_weights": combined.weights(tokens)} | ({"mask": combined.kept(tokens)} if mask_dropped else {})
+    return batch.with_columns(**{name: batch.spread(values.numpy()) for name, values in columns.items()})
 
 
 def diagnostics(
@@ -46,7 +64,7 @@ def _perplexity(prefix: str, row_means: Tensor) -> dict[str, Tensor]:
 
 def _gap(prefix: str, trainer: Tensor, sampler: Tensor, rows: Tensor) -> dict[str, Tensor]:
     def chi_squared(log_ratios: Tensor) -> Tensor:
-        return (2 * log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)).expm1().mean()
+        return (2 * guarded(log_ratios)).expm1().mean()
 
     gaps = sampler - trainer
     row_gaps = _row_means(gaps, rows)

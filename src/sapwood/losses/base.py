@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -19,6 +20,21 @@ class Loss:
     @property
     def terms(self) -> tuple[tuple[float, Term], ...]:
         raise NotImplementedError
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The prefix of each term's metrics. A second `kl` is `kl_2`."""
+        seen: Counter[str] = Counter()
+        names = []
+        for _, term in self.terms:
+            seen[term.name] += 1
+            names.append(term.name if seen[term.name] == 1 else f"{term.name}_{seen[term.name]}")
+        return tuple(names)
+
+    def where(self, **flags: bool) -> Loss:
+        """The loss over only the rows, or tokens, whose columns have these truth values: `where(expert=True)`."""
+        added = tuple((name, bool(flag)) for name, flag in flags.items())
+        return Sum(tuple((scale, replace(term, conditions=term.conditions + added)) for scale, term in self.terms))
 
     def __add__(self, other: Loss) -> Loss:
         return Sum(self.terms + other.terms) if isinstance(other, Loss) else NotImplemented
@@ -57,8 +73,16 @@ class Term(Loss):
 
     aggregate: str = "token-mean"
     norm_length: float | None = None
+    conditions: tuple[tuple[str, bool], ...] = field(default=(), repr=False)  # set by `where`
 
     def __post_init__(self) -> None:
+        for setting in fields(self):
+            # Otherwise the parent's `__init__` would silently put its own default back.
+            if setting.default is not MISSING and getattr(type(self), setting.name) is not setting.default:
+                raise ValueError(
+                    f"{type(self).__name__} sets `{setting.name}`, which is a setting. Give it a type annotation, "
+                    "and decorate the class with `@dataclass(frozen=True, kw_only=True)`."
+                )
         check_aggregate(self.aggregate, self.norm_length)
 
     @property
@@ -76,6 +100,11 @@ class Term(Loss):
         return ()
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        """The columns that it reads if they are there (`name in tokens`). Then all its rows must have them."""
+        return ()
+
+    @property
     def scope(self) -> Literal["token", "row"]:
         """Whether `per_token` reads each token alone, or reduces over rows. Anything wider goes in `prepare`."""
         return "token"
@@ -84,6 +113,11 @@ class Term(Loss):
     def vanishes_at_zero_advantage(self) -> bool:
         """Whether a row whose advantages are all 0 adds nothing to the loss, so that it need not be computed."""
         return False
+
+    @property
+    def spans_batch(self) -> bool:
+        """Whether one row's loss can depend on other rows, beyond the counts of its `aggregate`."""
+        return type(self).prepare is not Term.prepare
 
     def covers(self, tokens: Tokens) -> Tensor | None:
         """[N] bool, from the data alone: the tokens that the term applies to and averages over. None is all."""

@@ -4,7 +4,6 @@ All that depends on the whole batch is fixed here, before any pass: each token's
 the rows worth computing. Passes then only add. An index here is a place among the batch's N scored tokens.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -12,21 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.losses.aggregation import token_weights
+from sapwood.losses.aggregation import count, token_weights
 from sapwood.losses.base import Loss, Term
+from sapwood.losses.columns import Columns
 from sapwood.losses.tokens import Tokens
 from sapwood.rollouts import Rollouts
 
 MODEL_OUTPUTS = ("log_probs", "entropy", "new_values")
 Outputs = Mapping[str, Tensor]
-
-_INDICES: dict[str, Callable[[Rollouts], np.ndarray]] = {
-    "row": lambda batch: batch.scored_rows,
-    "position": lambda batch: batch.scored_positions,
-    "group": lambda batch: batch.groups[batch.scored_rows],
-    "episode": lambda batch: batch.episodes[batch.scored_rows],
-    "fingerprint": lambda batch: batch.fingerprints.view(np.int64)[batch.scored_rows],
-}
 
 
 @dataclass
@@ -36,6 +28,7 @@ class _Bound:
     term: Term
     covered: np.ndarray  # [N] bool
     constants: dict[str, Tensor] = field(default_factory=dict)  # each [N]
+    checked: set[str] = field(default_factory=set)  # columns known to be on all the covered tokens
 
 
 class Objective:
@@ -56,19 +49,17 @@ class Objective:
         self.batch = batch
         self._score, self._scores = score, dict[str, Tensor]()
         self._on_policy = on_policy
-        self._columns: dict[str, Tensor] = {}
+        self._columns = Columns(batch)
         self._placed: dict[tuple[int, torch.device], Tensor] = {}
         terms = [term for _, term in loss.terms]
         #: The model outputs that some term reads, and whether a pass must present whole rows at once.
         self.outputs = {"log_probs"} | {name for term in terms for name in term.needs if name in MODEL_OUTPUTS}
         self.needs_whole_rows = any(term.scope != "token" for term in terms)
 
-        seen: Counter[str] = Counter()
-        self._bound = []
-        for coefficient, term in loss.terms:
-            seen[term.name] += 1
-            name = term.name if seen[term.name] == 1 else f"{term.name}_{seen[term.name]}"
-            self._bound.append(_Bound(name, coefficient, term, np.ones(len(batch.scored_rows), bool)))
+        self._bound = [
+            _Bound(name, coefficient, term, np.ones(len(batch.scored_rows), bool))
+            for name, (coefficient, term) in zip(loss.names, loss.terms, strict=True)
+        ]
         for bound in self._bound:
             self._check(bound)
         #: [R] bool: the rows that must go through the model.
@@ -81,7 +72,7 @@ class Objective:
         total = outputs["log_probs"].new_zeros((), dtype=torch.float64)
         for bound in self._bound:
             if (tokens := self._view(bound, index, outputs, bound.term.scope == "row")) is not None:
-                total = total + bound.coefficient * _weighted_sum(bound.term, tokens)
+                total = total + bound.coefficient * weighted_sum(bound.term, tokens, tokens["_weights"])
         return total
 
     def report(self, outputs: Outputs) -> tuple[dict[str, float], dict[str, np.ndarray]]:
@@ -92,7 +83,7 @@ class Objective:
         statistics = {}
         for bound in self._bound:
             tokens = self._view(bound, index, outputs, whole_rows=True)
-            value = 0.0 if tokens is None else float(_weighted_sum(bound.term, tokens))
+            value = 0.0 if tokens is None else float(weighted_sum(bound.term, tokens, tokens["_weights"]))
             metrics["loss"] += bound.coefficient * value
             metrics[f"{bound.name}/loss"] = value
             for key, statistic in ({} if tokens is None else bound.term.metrics(tokens)).items():
@@ -104,32 +95,28 @@ class Objective:
         return metrics, statistics
 
     def _check(self, bound: _Bound) -> None:
-        everything = np.arange(len(bound.covered))
+        term, everything = bound.term, np.arange(len(bound.covered))
+        for name, flag in term.conditions:
+            self._require(bound, name)
+            bound.covered &= (self._columns[name].numpy() != 0) == flag
         tokens = self._view(bound, everything, None, whole_rows=True)
-        if tokens is not None and (covered := bound.term.covers(tokens)) is not None:
-            bound.covered = covered.bool().numpy()
-        for name in bound.term.needs:
+        if tokens is not None and (covered := term.covers(tokens)) is not None:
+            bound.covered[np.flatnonzero(bound.covered)] = covered.bool().numpy()
+        for name in (*term.needs, *(name for name in term.uses if self._columns.present(name)[bound.covered].any())):
             self._require(bound, name)
 
     def _require(self, bound: _Bound, name: str) -> None:
-        if name in MODEL_OUTPUTS or name in bound.constants or (name == "old_log_probs" and self._on_policy):
+        if name in MODEL_OUTPUTS or name in bound.constants or name in bound.checked:
             return
-        rows = self.batch.scored_rows
-        if name in _INDICES:
-            return
-        if (lacking := bound.covered & ~self.batch.has(name)[rows]).any():
-            raise ValueError(
-                f"{type(bound.term).__name__} needs the column `{name}`, which row {rows[lacking.argmax()]} lacks. "
-                f"Add it with `batch.with_columns({name}=...)`."
-            )
-        if (bad := bound.covered & ~self._column(name).isfinite().numpy()).any():
-            raise ValueError(f"Row {rows[bad.argmax()]}: `{name}` is not finite at a scored token.")
+        if not (name == "old_log_probs" and self._on_policy):
+            self._columns.require(name, type(bound.term).__name__, bound.covered)
+        bound.checked.add(name)
 
     def _rows_to_compute(self, skip_zero_advantage: bool) -> np.ndarray:
         contributes = np.zeros(len(self.batch.scored_rows), bool)
         for bound in self._bound:
             vanishes = skip_zero_advantage and bound.term.vanishes_at_zero_advantage
-            contributes |= bound.covered & (self._column("advantages").numpy() != 0 if vanishes else True)
+            contributes |= bound.covered & (self._columns["advantages"].numpy() != 0 if vanishes else True)
         return np.bincount(self.batch.scored_rows[contributes], minlength=len(self.batch)) > 0
 
     def _prepare(self, bound: _Bound) -> None:
@@ -137,11 +124,13 @@ class Objective:
         tokens = self._view(bound, np.arange(size), None, whole_rows=True)
         if tokens is None:
             return
-        weights = token_weights(term.aggregate, term.norm_length, tokens.row, tokens.episode)
-        for name, values in {**term.prepare(tokens), "_weights": weights}.items():
+        covered = torch.from_numpy(bound.covered)
+        weights = token_weights(term.aggregate, term.norm_length, count(tokens.row, tokens.episode))
+        bound.constants["_weights"] = weights.new_zeros(size).masked_scatter(covered, weights)
+        for name, values in term.prepare(tokens).items():
             if values.shape != weights.shape:
                 raise ValueError(f"{type(term).__name__}.prepare must give `{name}` one value per token.")
-            bound.constants[name] = values.new_zeros(size).masked_scatter(torch.tensor(bound.covered), values.detach())
+            bound.constants[name] = values.new_zeros(size).masked_scatter(covered, values.detach())
 
     def _view(self, bound: _Bound, index: np.ndarray, outputs: Outputs | None, whole_rows: bool) -> Tokens | None:
         """The term's share of the tokens at `index`, or None if it has none. No `outputs`: score when asked."""
@@ -158,30 +147,23 @@ class Objective:
                 if outputs is None:
                     return self._scored_first(name)[on_device].double()
                 return (outputs[name] if len(share) == len(index) else outputs[name][_send(share, device)]).double()
-            if name not in bound.term.needs:
-                self._require(bound, name)
-            whole = bound.constants[name] if name in bound.constants else self._column(name)
+            self._require(bound, name)
+            whole = bound.constants[name] if name in bound.constants else self._columns[name]
             values = self._place(whole, device)[on_device]
             if name == "old_log_probs" and self._on_policy and not self.batch.has(name).all():
                 return torch.where(values.isnan(), fetch("log_probs").detach(), values)
             return values
 
         if not whole_rows:
-            return Tokens(fetch, None, 0)
+            return Tokens(fetch, None, 0, bound.checked)
         rows, row_index = np.unique(self.batch.scored_rows[index[share]], return_inverse=True)
-        return Tokens(fetch, _send(row_index, device), len(rows))
+        return Tokens(fetch, _send(row_index, device), len(rows), bound.checked)
 
     def _scored_first(self, name: str) -> Tensor:
         if self._score is None:
             raise ValueError("This loss needs the current scores of the whole batch before its gradient.")
-        self._scores = self._scores or dict(self._score(self.outputs))
+        self._scores = self._scores or {key: x.detach().cpu() for key, x in self._score(self.outputs).items()}
         return self._scores[name]
-
-    def _column(self, name: str) -> Tensor:
-        if name not in self._columns:
-            values = _INDICES[name](self.batch) if name in _INDICES else self.batch.flat(name)[self.batch.mask]
-            self._columns[name] = torch.from_numpy(values)
-        return self._columns[name]
 
     def _place(self, whole: Tensor, device: torch.device) -> Tensor:
         if (key := (id(whole), device)) not in self._placed:
@@ -193,8 +175,8 @@ def _send(index: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(index).to(device, non_blocking=True)
 
 
-def _weighted_sum(term: Term, tokens: Tokens) -> Tensor:
-    losses, weights = term.per_token(tokens), tokens["_weights"]
+def weighted_sum(term: Term, tokens: Tokens, weights: Tensor) -> Tensor:
+    losses = term.per_token(tokens)
     if losses.shape != weights.shape:
         raise ValueError(
             f"{type(term).__name__}.per_token returned shape {list(losses.shape)} for {len(weights)} tokens."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -16,10 +16,17 @@ class Tokens:
     `fingerprint` (a hash of the row's tokens) are integers.
     """
 
-    def __init__(self, fetch: Callable[[str], Tensor], row_index: Tensor | None, n_rows: int) -> None:
+    def __init__(
+        self, fetch: Callable[[str], Tensor], row_index: Tensor | None, n_rows: int, present: Collection[str] = ()
+    ) -> None:
         self._fetch = fetch
         self._row_index = row_index  # from 0 to n_rows; None when rows may be cut
         self._n_rows = n_rows
+        self._present = present
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the batch has this column, which the term lists in `uses`."""
+        return name in self._present
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
@@ -41,6 +48,12 @@ class Tokens:
     def row_max(self, x: Tensor) -> Tensor:
         rows = self._whole_rows()
         return x.new_zeros(self._n_rows).scatter_reduce(0, rows, x, "amax", include_self=False)[rows]
+
+    def span_sum(self, x: Tensor, size: int) -> Tensor:
+        """As `row_sum`, over each run of `size` response positions, such as the tokens of one action."""
+        rows, spans = self._whole_rows(), self.position // size
+        index = ((rows.diff(prepend=rows[:1]) != 0) | (spans.diff(prepend=spans[:1]) != 0)).cumsum(0)
+        return torch.zeros_like(x).index_add(0, index, x)[index]
 
     def _whole_rows(self) -> Tensor:
         if self._row_index is None:

@@ -1,0 +1,5 @@
+"""sapwood's parts inside other frameworks."""
+
+from sapwood.integrations import verl
+
+__all__ = ["verl"]

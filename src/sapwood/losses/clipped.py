@@ -1,0 +1,144 @@
+"""Policy losses whose gradient flows through the ratio, which is clipped, gated softly or left alone."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from sapwood.losses.policy import PolicyLoss, beyond
+from sapwood.losses.rules import Reweight, Rule, guarded
+from sapwood.losses.settings import check_choice, check_range
+from sapwood.losses.tokens import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportanceSampling(PolicyLoss):
+    """The advantage times the ratio, with no trust region."""
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        return -tokens.advantages * self.ratios(tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(PolicyLoss):
+    """The clipped surrogate. Where the advantage is negative, `dual_clip` bounds the ratio from above too.
+
+    With `max_row_kl`, negative advantages are ignored in rows whose mean old log-prob less current is above it.
+    """
+
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+    max_row_kl: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, clip_low=self.clip_low, clip_high=self.clip_high)
+        check_range(1, strict=True, optional=True, dual_clip=self.dual_clip)
+        check_range(optional=True, max_row_kl=self.max_row_kl)
+
+    @property
+    def scope(self) -> Literal["token", "row"]:
+        return super().scope if self.max_row_kl is None else "row"
+
+    def clipped(self, tokens: Tokens, ratios: Tensor) -> Tensor:
+        return beyond(tokens.advantages, ratios, 1 - self.clip_low, 1 + self.clip_high)
+
+    def _dual_clipped(self, tokens: Tokens, ratios: Tensor) -> Tensor:
+        return (tokens.advantages < 0) & (ratios > (self.dual_clip or torch.inf))
+
+    def _drifted(self, tokens: Tokens, limit: float) -> Tensor:
+        return (tokens.advantages < 0) & (tokens.row_mean(guarded(tokens.old_log_probs - tokens.log_probs)) > limit)
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        advantages, ratios = tokens.advantages, self.ratios(tokens)
+        bounded = torch.where(
+            advantages > 0, ratios.clamp(max=1 + self.clip_high), ratios.clamp(1 - self.clip_low, self.dual_clip)
+        )
+        losses = -advantages * bounded
+        return losses if self.max_row_kl is None else losses * ~self._drifted(tokens, self.max_row_kl)
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        metrics = super().metrics(tokens)
+        metrics["clip_fraction"] = self.clipped(tokens, metrics["ratio"])
+        metrics["dual_clip_fraction"] = self._dual_clipped(tokens, metrics["ratio"])
+        if self.max_row_kl is not None:
+            metrics["drifted_fraction"] = self._drifted(tokens, self.max_row_kl)
+        return metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoupledPPO(PPO):
+    """PPO around the proximal policy (`old_log_probs`), weighted by its ratio to the behaviour policy
+    (`rollout_log_probs`). A token whose weight is above `weight_cap` is dropped, and still counts in the divisor."""
+
+    weight_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        check_range(0, optional=True, weight_cap=self.weight_cap)
+        super().__post_init__()
+
+    def _all_rules(self) -> tuple[Rule, ...]:
+        return (Reweight(high=self.weight_cap, outside="drop"), *self._given_rules())
+
+
+@dataclass(frozen=True, kw_only=True)
+class GSPO(PPO):
+    """PPO on each row's geometric-mean ratio."""
+
+    clip_low: float = 3e-4
+    clip_high: float = 4e-4
+    ratio: str = "sequence"
+    aggregate: str = "seq-mean-token-mean"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SAPO(PolicyLoss):
+    """A sigmoid in place of the clip, so that the gradient fades away from ratio 1. `tau` sets how fast."""
+
+    tau_pos: float = 1.0
+    tau_neg: float = 1.05
+    aggregate: str = "seq-mean-token-mean"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, strict=True, tau_pos=self.tau_pos, tau_neg=self.tau_neg)
+
+    def _gates(self, tokens: Tokens) -> Tensor:
+        tau = torch.full_like(tokens.advantages, self.tau_neg).masked_fill(tokens.advantages > 0, self.tau_pos)
+        return 4 / tau * torch.sigmoid(tau * (self.ratios(tokens) - 1))
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        return -tokens.advantages * self._gates(tokens)
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        return super().metrics(tokens) | {"gate": self._gates(tokens)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GMPO(PolicyLoss):
+    """The row's mean advantage times the geometric mean of its ratios, each clipped first, in log space."""
+
+    clip_low: float = 0.4
+    clip_high: float = 0.4
+    aggregate: str = "seq-mean-token-mean"
+
+    scope = "row"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("ratio", self.ratio, ("token",))
+        check_range(0, clip_low=self.clip_low, clip_high=self.clip_high)
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        advantages, moved = tokens.advantages, tokens.log_probs - tokens.old_log_probs
+        moved = torch.where(advantages > 0, moved.clamp(max=self.clip_high), moved.clamp(min=-self.clip_low))
+        return -tokens.row_mean(advantages) * guarded(tokens.row_mean(moved * (advantages != 0))).exp()
+
+    def weights(self, tokens: Tokens) -> Tensor:
+        return tokens.row_mean((super().weights(tokens).clamp(min=1e-10)).log()).exp()
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        clipped = beyond(tokens.advantages, tokens.log_probs - tokens.old_log_probs, -self.clip_low, self.clip_high)
+        return super().metrics(tokens) | {"clip_fraction": clipped}

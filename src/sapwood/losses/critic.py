@@ -1,0 +1,56 @@
+"""The critic's loss."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sapwood.losses.base import Term
+from sapwood.losses.settings import check_range
+from sapwood.losses.tokens import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Value(Term):
+    """Half the squared error from `returns`, which grows only linearly past `huber`, if that is given.
+
+    With `clip`, a prediction gains nothing by moving further than that from the old one, `values`.
+    """
+
+    clip: float | None = 0.2
+    huber: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, optional=True, clip=self.clip)
+        check_range(0, strict=True, optional=True, huber=self.huber)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("new_values", "returns") if self.clip is None else ("new_values", "returns", "values")
+
+    def _errors(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """[N] the size of the error, without the clip and with it."""
+        new = held = tokens.new_values
+        if self.clip is not None:
+            held = new.clamp(tokens.values - self.clip, tokens.values + self.clip)
+        return (new - tokens.returns).abs(), (held - tokens.returns).abs()
+
+    def per_token(self, tokens: Tokens) -> Tensor:
+        free, held = self._errors(tokens)
+        errors = torch.where(held > free, held, free)
+        bounded = errors if self.huber is None else errors.clamp(max=self.huber)
+        return bounded * (errors - bounded / 2)
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        free, held = self._errors(tokens)
+        # Measured from a member, equal returns have a variance of exactly 0, and nothing to explain.
+        variance = (tokens.returns - tokens.returns[0]).var(correction=0)
+        unexplained = (tokens.returns - tokens.new_values).var(correction=0)
+        return {
+            "clip_fraction": held > free,
+            "mean": tokens.new_values,
+            "returns": tokens.returns,
+            "abs_error": free,
+            "explained_variance": torch.where(variance > 0, 1 - unexplained / variance, 0.0),
+        }

@@ -1,0 +1,240 @@
+"""Policy losses of the form -k * advantage * log-prob, with the trust region in a coefficient k that has no gradient.
+
+Their gradients mean something; their values mean little.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sapwood.losses.policy import PolicyLoss, beyond
+from sapwood.losses.rules import guarded
+from sapwood.losses.settings import check_choice, check_range
+from sapwood.losses.tokens import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreLoss(PolicyLoss):
+    """k is `coefficients`, or 0 where `blocked`."""
+
+    def coefficients(self, tokens: Tokens) -> Tensor:
+        return torch.ones_like(tokens.advantages)
+
+    def blocked(self, tokens: Tokens) -> Tensor | None:
+        return None
+
+    def _k(self, tokens: Tokens) -> Tensor:
+        coefficients, blocked = self.coefficients(tokens).detach(), self.blocked(tokens)
+        return coefficients if blocked is None else coefficients.masked_fill(blocked, 0.0)
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        return -self._k(tokens) * tokens.advantages * tokens.log_probs
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        metrics = super().metrics(tokens) | {"coefficient": self._k(tokens)}
+        return metrics if (blocked := self.blocked(tokens)) is None else metrics | {"clip_fraction": blocked}
+
+
+@dataclass(frozen=True, kw_only=True)
+class REINFORCE(ScoreLoss):
+    """The plain policy gradient: k is 1."""
+
+    reads_old_policy = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OPMD(REINFORCE):
+    """Online policy mirror descent: k is 1 / (1 + tau). It goes with `advantages.opmd`."""
+
+    tau: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, tau=self.tau)
+
+    def coefficients(self, tokens: Tokens) -> Tensor:
+        return torch.full_like(tokens.advantages, 1 / (1 + self.tau))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DRO(ScoreLoss):
+    """The policy gradient, plus `beta` times half the squared log-ratio."""
+
+    beta: float = 0.1
+
+    vanishes_at_zero_advantage = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, beta=self.beta)
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        return super().surrogate(tokens) + self.beta / 2 * (tokens.log_probs - tokens.old_log_probs).square()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CISPO(ScoreLoss):
+    """k is the clipped ratio, so no token loses its gradient, unless `mask_low` or `mask_high` cut it as PPO would."""
+
+    clip_low: float = 1.0
+    clip_high: float = 0.28
+    mask_low: float | None = None
+    mask_high: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, clip_low=self.clip_low, clip_high=self.clip_high)
+        check_range(0, optional=True, mask_low=self.mask_low, mask_high=self.mask_high)
+
+    def coefficients(self, tokens: Tokens) -> Tensor:
+        return self.ratios(tokens).clamp(1 - self.clip_low, 1 + self.clip_high)
+
+    def blocked(self, tokens: Tokens) -> Tensor:
+        low, high = (torch.inf if width is None else width for width in (self.mask_low, self.mask_high))
+        return beyond(tokens.advantages, self.ratios(tokens), 1 - low, 1 + high)
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        metrics = super().metrics(tokens)
+        clipped = self.coefficients(tokens) != metrics["ratio"]
+        return metrics | {"clip_fraction": clipped, "masked_fraction": metrics["clip_fraction"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TOPR(ScoreLoss):
+    """k is 1 for advantages above `threshold`, and the ratio, at most 1, for the rest."""
+
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(threshold=self.threshold)
+
+    def coefficients(self, tokens: Tokens) -> Tensor:
+        return torch.where(tokens.advantages > self.threshold, 1.0, self.ratios(tokens).clamp(max=1.0))
+
+
+def _binary_kl(new: Tensor, old: Tensor) -> Tensor:
+    p, q = new.exp(), old.exp()
+    return q * (old - new) + (1 - q) * ((1 - q + 1e-8) / (1 - p + 1e-8)).log()
+
+
+# Between the old and new chance of drawing this token or another, from their logarithms.
+_DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "tv": lambda new, old: (new.exp() - old.exp()).abs(),
+    "kl": _binary_kl,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPPO(ScoreLoss):
+    """k is the ratio, at most `ratio_cap`, until a token's `divergence` ("tv" or "kl") passes its limit."""
+
+    divergence: str = "tv"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    ratio_cap: float = 20.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("divergence", self.divergence, _DIVERGENCES)
+        check_range(0, clip_low=self.clip_low, clip_high=self.clip_high, ratio_cap=self.ratio_cap)
+
+    def coefficients(self, tokens: Tokens) -> Tensor:
+        return self.ratios(tokens).clamp(max=self.ratio_cap)
+
+    def blocked(self, tokens: Tokens) -> Tensor:
+        new, old = tokens.log_probs.detach(), tokens.old_log_probs
+        moved = (new - old).sign() * _DIVERGENCES[self.divergence](new, old).clamp(min=0)
+        return torch.where(tokens.advantages > 0, moved > self.clip_high, moved < -self.clip_low)
+
+    def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
+        metrics = super().metrics(tokens)
+        return metrics | {"dual_clip_fraction": (metrics["ratio"] > self.ratio_cap) & ~metrics["clip_fraction"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SPPO(ScoreLoss):
+    """The advantage times the log-ratio, while the ratio is within a factor of 1 + `epsilon` of 1."""
+
+    epsilon: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, epsilon=self.epsilon)
+
+    def blocked(self, tokens: Tokens) -> Tensor:
+        ratios = self.ratios(tokens)
+        return (ratios < 1 / (1 + self.epsilon)) | (ratios > 1 + self.epsilon)
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        return -self._k(tokens) * tokens.advantages * (tokens.log_probs - tokens.old_log_probs)
+
+
+def _outside(rec: "REC", advantages: Tensor, ratios: Tensor) -> Tensor:
+    return (ratios < 1 - rec.clip_low) | (ratios > 1 + rec.clip_high)
+
+
+def _in_ring(rec: "REC", advantages: Tensor, ratios: Tensor) -> Tensor:
+    far_wrong_way = torch.where(
+        ratios < 1, (advantages >= 0) & (ratios <= 1 - rec.ring_low), (advantages <= 0) & (ratios >= 1 + rec.ring_high)
+    )
+    return _outside(rec, advantages, ratios) & ~far_wrong_way
+
+
+_REC_BLOCKS: dict[str, Callable[["REC", Tensor, Tensor], Tensor]] = {
+    "none": lambda rec, advantages, ratios: torch.zeros_like(ratios, dtype=torch.bool),
+    "one-side": lambda rec, advantages, ratios: beyond(advantages, ratios, 1 - rec.clip_low, 1 + rec.clip_high),
+    "two-side": _outside,
+    "ring": _in_ring,
+}
+_REC_WEIGHTS: dict[str, Callable[["REC", Tokens], Tensor]] = {
+    "none": lambda rec, tokens: torch.ones_like(tokens.advantages),
+    "ratio": lambda rec, tokens: rec.ratios(tokens),
+    "token-ratio": lambda rec, tokens: guarded(tokens.log_probs - tokens.old_log_probs).exp(),
+    "advantage": lambda rec, tokens: (tokens.advantages / rec.temperature).exp(),
+}
+_REC_REGULARIZERS: dict[str, Callable[[Tokens], Tensor | float]] = {
+    "none": lambda tokens: 0.0,
+    "k2": lambda tokens: (tokens.log_probs - tokens.old_log_probs).square(),
+    "forward-kl": lambda tokens: -tokens.log_probs,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class REC(ScoreLoss):
+    """REINFORCE with three independent switches: which tokens `clip` blocks, their `weight`, and a `regularizer`."""
+
+    clip: str = "none"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    ring_low: float = 0.6
+    ring_high: float = 2.0
+    weight: str = "none"
+    temperature: float = 1.0
+    regularizer: str = "none"
+    regularizer_coefficient: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("clip", self.clip, _REC_BLOCKS)
+        check_choice("weight", self.weight, _REC_WEIGHTS)
+        check_choice("regularizer", self.regularizer, _REC_REGULARIZERS)
+        check_range(0, strict=True, temperature=self.temperature)
+        check_range(0, clip_low=self.clip_low, clip_high=self.clip_high)
+        check_range(0, ring_low=self.ring_low, ring_high=self.ring_high)
+        check_range(0, regularizer_coefficient=self.regularizer_coefficient)
+
+    @property
+    def vanishes_at_zero_advantage(self) -> bool:
+        return self.regularizer == "none"
+
+    def coefficients(self, tokens: Tokens) -> Tensor:
+        return _REC_WEIGHTS[self.weight](self, tokens)
+
+    def blocked(self, tokens: Tokens) -> Tensor:
+        return _REC_BLOCKS[self.clip](self, tokens.advantages, self.ratios(tokens))
+
+    def surrogate(self, tokens: Tokens) -> Tensor:
+        return super().surrogate(tokens) + self.regularizer_coefficient * _REC_REGULARIZERS[self.regularizer](tokens)
