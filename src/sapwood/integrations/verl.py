@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.losses import KL, Entropy, Loss, Term, Tokens, Value
-from sapwood.losses.aggregation import Counts, count, token_weights
+from sapwood.losses.aggregation import count, token_weights
 from sapwood.losses.objective import weighted_sum
 from sapwood.losses.policy import PolicyLoss
 from sapwood.rollouts.verl import COLUMNS, VerlBatch
@@ -135,7 +135,7 @@ class _MicroBatch:
         row = self._indices["row"]
         if not len(row):
             return self.zero.detach()[None]
-        counts: Counts = replace(count(row, row), tokens=self._n_tokens)
+        counts = replace(count(row, row), tokens=self._n_tokens)
         if aggregate.startswith("seq-"):
             counts = replace(counts, rows=self.number("global_batch_size"))
         return token_weights(aggregate, norm_length, counts)
@@ -144,7 +144,7 @@ class _MicroBatch:
         def fetch(name: str) -> Tensor:
             values = self._indices[name] if name in self._indices else self._values(name, type(term).__name__)
             # With nothing scored, a stand-in of no weight lets every micro-batch report the same metrics.
-            return values if len(values) else values.new_ones(1) * (name not in self._indices)
+            return values if len(values) else values.new_full((1,), 0 if name in self._indices else -1)
 
         present = {name for name in term.uses if self._data.key_of(name)}
         tokens = Tokens(fetch, fetch("row"), len(self._data), present)

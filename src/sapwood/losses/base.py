@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -74,6 +74,9 @@ class Term(Loss):
     aggregate: str = "token-mean"
     norm_length: float | None = None
     conditions: tuple[tuple[str, bool], ...] = field(default=(), repr=False)  # set by `where`
+
+    #: A critic's loss does not, and so its passes leave out the vocabulary head.
+    reads_log_probs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for setting in fields(self):

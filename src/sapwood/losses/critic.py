@@ -20,6 +20,8 @@ class Value(Term):
     clip: float | None = 0.2
     huber: float | None = None
 
+    reads_log_probs = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(0, optional=True, clip=self.clip)

@@ -53,7 +53,8 @@ class Objective:
         self._placed: dict[tuple[int, torch.device], Tensor] = {}
         terms = [term for _, term in loss.terms]
         #: The model outputs that some term reads, and whether a pass must present whole rows at once.
-        self.outputs = {"log_probs"} | {name for term in terms for name in term.needs if name in MODEL_OUTPUTS}
+        self.outputs = {name for term in terms for name in term.needs if name in MODEL_OUTPUTS}
+        self.outputs |= {"log_probs" for term in terms if term.reads_log_probs}
         self.needs_whole_rows = any(term.scope != "token" for term in terms)
 
         self._bound = [
@@ -69,7 +70,7 @@ class Objective:
 
     def value(self, index: np.ndarray, outputs: Outputs) -> Tensor:
         """What the tokens at `index` add to the loss, given the model's outputs for them."""
-        total = outputs["log_probs"].new_zeros((), dtype=torch.float64)
+        total = next(iter(outputs.values())).new_zeros((), dtype=torch.float64)
         for bound in self._bound:
             if (tokens := self._view(bound, index, outputs, bound.term.scope == "row")) is not None:
                 total = total + bound.coefficient * weighted_sum(bound.term, tokens, tokens["_weights"])
@@ -108,7 +109,8 @@ class Objective:
     def _require(self, bound: _Bound, name: str) -> None:
         if name in MODEL_OUTPUTS or name in bound.constants or name in bound.checked:
             return
-        if not (name == "old_log_probs" and self._on_policy):
+        # Only a term that declares `old_log_probs` has them fixed for it before the first of several steps.
+        if not (name == "old_log_probs" and self._on_policy and name in bound.term.needs):
             self._columns.require(name, type(bound.term).__name__, bound.covered)
         bound.checked.add(name)
 
@@ -137,7 +139,7 @@ class Objective:
         share = np.flatnonzero(bound.covered[index])
         if not len(share):
             return None
-        device = torch.device("cpu") if outputs is None else outputs["log_probs"].device
+        device = torch.device("cpu") if outputs is None else next(iter(outputs.values())).device
         on_device = _send(index[share], device)
 
         def fetch(name: str) -> Tensor:

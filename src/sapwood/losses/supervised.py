@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from sapwood.losses.aggregation import count, token_weights
 from sapwood.losses.base import Loss, Term
 from sapwood.losses.clipped import PPO
 from sapwood.losses.settings import check_choice, check_range
@@ -97,7 +98,7 @@ class DPO(Term):
         smoothing, pair = self.label_smoothing, sides // 2
         losses = -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
         slopes = (smoothing - torch.sigmoid(-margins))[pair] * (sides % 2 * 2 - 1) * scales
-        unweighted = 1 / (len(margins) * tokens["_weights"])
+        unweighted = 1 / (len(margins) * token_weights(self.aggregate, None, count(tokens.row, tokens.episode)))
         return {"share": (losses / torch.bincount(pair))[pair] * unweighted, "slope": slopes * unweighted}
 
     def per_token(self, tokens: Tokens) -> Tensor:

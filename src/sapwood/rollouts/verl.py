@@ -40,7 +40,7 @@ class VerlBatch:
         fields = {key: part[key] for part in parts for key in list(part.keys())}
         self.fields = {key: value for key, value in fields.items() if value is not None}
         #: Whether it holds whole sequences and a `loss_mask`, rather than prompts and responses.
-        self.is_sft = "responses" not in self.fields
+        self.is_sft = "responses" not in self.fields or self._marks_whole_sequences()
         # For each row, which of its padded places are real: over the sequence, and over the response.
         self._real: Sequence[Tensor] | None = None
         self._real_response: Sequence[Tensor] | None = None
@@ -57,6 +57,12 @@ class VerlBatch:
             raise ValueError(f"`{key}` must be [rows, tokens], padded or jagged, not of shape {list(value.shape)}.")
         return value
 
+    def _marks_whole_sequences(self) -> bool:
+        if "response_mask" in self.fields or "loss_mask" not in self.fields:
+            return False
+        marks, responses = (sum(map(len, self.tensor(key).unbind())) for key in ("loss_mask", "responses"))
+        return marks > responses
+
     def _attended(self, shape: Sequence[int]) -> Tensor:
         attended = self.tensor("attention_mask").bool()
         if list(attended.shape) != list(shape):
@@ -64,7 +70,7 @@ class VerlBatch:
         return attended
 
     def _cut_sequences(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        ids = self.tensor("input_ids")
+        ids = self.tensor("input_ids" if "input_ids" in self.fields else "loss_mask")  # a loss needs only lengths
         if not ids.is_nested:
             self._real = self._attended(ids.shape).unbind()
         sequences = _strip(ids, self._real)
@@ -168,6 +174,8 @@ def _strip(values: Tensor, real: Sequence[Tensor] | None) -> list[Tensor]:
 
 def verl_rows(data: Any, temperature: float | None) -> Iterator[dict[str, Any]]:
     batch = VerlBatch(data)
+    if batch.is_sft and "input_ids" not in batch.fields:
+        raise ValueError("verl's batch has a `loss_mask` over whole sequences, but no `input_ids`.")
     if "routed_experts" in batch.fields:
         raise ValueError("`routed_experts` is not supported: sapwood does not replay the sampler's routing.")
     per_token = {name: batch.per_token(key) for name in COLUMNS if (key := batch.key_of(name))}
@@ -182,7 +190,7 @@ def verl_rows(data: Any, temperature: float | None) -> Iterator[dict[str, Any]]:
             extra["reward"] = row["token_rewards"].double().nansum()
         if (media := batch.media(index, inputs[index])) is not None:
             extra["media"] = media
-        elif raw_media[index] and any(len(item) for item in raw_media[index].values() if item is not None):
+        elif raw_media[index] and any(item is not None and item != [] for item in raw_media[index].values()):
             raise ValueError(
                 f"Row {index} has `multi_modal_data` but no `multi_modal_inputs`. Run the processor first."
             )
