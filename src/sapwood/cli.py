@@ -1,0 +1,121 @@
+"""The `sapwood` command. Each command imports what it needs, so that `--help` answers at once."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sapwood.errors import UserCodeError
+
+app = typer.Typer(
+    help="Exact, fast policy updates for language, vision-language and robot policies.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    app(prog_name="sapwood")
+
+
+@app.command()
+def train(
+    config: Annotated[
+        str,
+        typer.Argument(metavar="RECIPE_OR_FILE", help="A TOML file, or a built-in recipe: lookup, quiz, metaworld."),
+    ],
+    out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a setting. Repeatable.")
+    ] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that the folder holds.")] = False,
+) -> None:
+    """Train a model.
+
+    On several devices: torchrun --nproc-per-node 8 -m sapwood train FILE
+    """
+    with _plain_errors():
+        from sapwood.config.loading import load_config, parse_assignments
+        from sapwood.training import start
+
+        # `more` is what follows the first in `--set a=1 b=2`.
+        settings = load_config(config, *parse_assignments([*(assignments or ()), *(more or ())]))
+        start(settings, config, out, resume=resume, overwrite=overwrite)
+
+
+@app.command()
+def verify(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16.")] = "auto",
+    layout: Annotated[str, typer.Option(help="auto, tree, packed or rows.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, ...")] = "auto",
+    revision: Annotated[str | None, typer.Option(help="The model's revision on the hub.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Check a model's fast path against the plain computation."""
+    with _plain_errors():
+        import sapwood as sw
+        from sapwood.config.project import Project
+
+        source = Project(Path()).local_or_hub(model, "MODEL")
+        settings = {"precision": precision, "layout": layout, "device": device, "revision": revision}
+        report = sw.verify(sw.load_policy(source, trust_remote_code=trust_remote_code, **settings))
+    typer.echo(str(report))
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+def report(folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs to overlay.")]) -> None:
+    """Write report.html into the first run's folder."""
+    with _plain_errors():
+        from sapwood.training.report import write_report
+
+        typer.echo(f"Wrote {write_report(folders)}")
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path()) -> None:
+    """Write a small working project to edit."""
+    with _plain_errors():
+        from sapwood.tasks.starter import write_project
+
+        names = write_project(folder)
+    typer.echo(f"Wrote {', '.join(names)} in {folder.resolve()}\nNext: sapwood train {folder / names[0]}")
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """A user's mistake gets its message alone, or with the frames of their own code. SAPWOOD_DEBUG=1 shows all."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        _complain(str(stop) or "Interrupted.")
+        raise typer.Exit(128 + getattr(stop, "number", 2)) from None
+    except (ValueError, OSError) as error:
+        if os.environ.get("SAPWOOD_DEBUG"):
+            raise
+        if isinstance(error, UserCodeError) and error.__cause__ is not None:
+            shown = traceback.TracebackException.from_exception(error.__cause__)
+            own = str(Path(__file__).parent) + os.sep
+            shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(own)]
+            typer.echo("".join(shown.format()), err=True)
+        _complain("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+        raise typer.Exit(1) from None
+
+
+def _complain(message: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)  # ranks mostly fail together, and torchrun ends this one once the first has said why
+    typer.echo(message, err=True)

@@ -1,0 +1,116 @@
+"""A configuration from its layers: the algorithm's preset, then the file, then the overrides."""
+
+import dataclasses
+import tomllib
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.project import Project
+from sapwood.config.schema import Config
+from sapwood.errors import suggest
+from sapwood.textfiles import read_text
+
+MAX_CONFIG_BYTES = 2**20
+RECIPES = Path(__file__).parent.parent / "recipes"
+
+# A bare value in place of one of these sections stands for its main key.
+_MAIN_KEYS = {
+    "data": "train",
+    "reward": "functions",
+    "environment": "function",
+    "teacher": "model",
+    "task": "name",
+    "loss": "name",
+    "advantage": "name",
+}
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
+
+
+def presets() -> dict[str, Any]:
+    return _read(Path(__file__).with_name("presets.toml"))
+
+
+def load_config(source: str | PathLike[str] | None = None, *overrides: Mapping[str, Any]) -> Config:
+    """`source` is a TOML file or the name of a built-in recipe. Keys of `overrides` may be dotted."""
+    folder, layers = Path(), list(overrides)
+    if source is not None:
+        if Path(source).is_file() or str(source) not in recipes():
+            path = _config_file(str(source))
+            folder = path.parent
+        else:
+            path = recipes()[str(source)]
+        layers.insert(0, _read(path))
+    layers = [_expanded(layer) for layer in layers]
+    algorithm = next((layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer), "grpo")
+    if not isinstance(algorithm, str) or algorithm not in presets():
+        raise ValueError(f"`algorithm`: there is no preset `{algorithm}`. {suggest(str(algorithm), presets())}")
+    values = presets()[algorithm]
+    for layer in layers:
+        values = _merged(values, layer)
+    config = Config.parse(values)
+    config._folder = folder
+    return config
+
+
+def parse_assignments(assignments: Iterable[str]) -> list[dict[str, Any]]:
+    """Overrides from `key.path=value`. A value is read as TOML if it is that, and else as text."""
+    overrides = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise ValueError(f"--set takes key.path=value, such as optim.lr=1e-5, not {assignment!r}.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            value = text
+        overrides.append({key.strip(): value})
+    return overrides
+
+
+def _config_file(name: str) -> Path:
+    if not Path(name).exists() and name.isidentifier():
+        choices = [*recipes(), *(path.name for path in Path().glob("*.toml"))]
+        raise ValueError(f"There is no recipe or file `{name}`. {suggest(name, choices)}")
+    path = Project(Path()).path(name, "sapwood train")
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a TOML file. {suggest('', map(str, path.glob('*.toml')))}")
+    return path
+
+
+def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = " Write a path with / or in single quotes." if "\\" in text else ""
+        raise ValueError(f"{path} is not valid TOML: {error}.{hint}") from None
+
+
+def _expanded(layer: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in layer.items():
+        if key in _MAIN_KEYS and not isinstance(value, Mapping):
+            key = f"{key}.{_MAIN_KEYS[key]}"
+        elif key == "sampler":
+            key = "sampling.sampler"
+        elif key == "lora" and dataclasses.is_dataclass(value):  # a peft.LoraConfig
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = _merged(values, value)
+    return values
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    # The settings of one loss or estimator mean nothing to another.
+    renamed = "name" in base and "name" in over and str(base["name"]).lower() != str(over["name"]).lower()
+    merged = {} if renamed else dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merged(merged[key], value) if both_tables else value
+    return merged

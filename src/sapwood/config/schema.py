@@ -1,0 +1,257 @@
+"""Every setting of a run. docs/configuration.md describes each."""
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+from sapwood.config.project import Project
+from sapwood.config.section import Section
+from sapwood.errors import require, suggest
+
+MAX_SAMPLES_PER_STEP = 2**20
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}.")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _only(neutral: tuple[float, ...]) -> AfterValidator:
+    def check(value: float) -> float:
+        if value not in neutral:
+            raise ValueError(
+                "cannot be used for training: the learner scores the whole distribution, so samples from a cut one "
+                "would bias every update. Lower `sampling.temperature` instead."
+            )
+        return value
+
+    return AfterValidator(check)
+
+
+Whole = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Items = Annotated[list[Any], BeforeValidator(_listed)]
+
+
+class Choice(Section):
+    """Something picked by `name`, whose own settings stand beside it."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Any = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Weighted(Choice):
+    weight: float = 1.0
+
+
+class Advantage(Choice):
+    needs: Items = Field(default_factory=list)
+
+
+class Data(Section):
+    train: Any = None
+    eval: Any = None
+    rollouts: Any = None
+    subset: str | None = None
+    split: str = "train"
+    eval_split: str = "test"
+    prompt: str = "prompt"
+    images: str | None = None
+    chat: bool | None = None
+    chat_template: str | None = None
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    system: str | None = None
+    prefill: str = ""
+    max_prompt_tokens: Count | None = None
+
+
+class Reward(Section):
+    functions: Items = Field(default_factory=list)
+    weights: Annotated[list[float], BeforeValidator(_listed)] | None = None
+    shuffle: bool = False
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.functions):
+            raise ValueError(f"has {len(self.weights)} `reward.weights` for {len(self.functions)} `reward.functions`.")
+        return self
+
+
+class Environment(Section):
+    function: Any = None
+    tools: Items = Field(default_factory=list)
+    max_turns: Count = 4
+
+
+class Sampling(Section):
+    prompts: Count = 8
+    n: Count = 8
+    temperature: Positive = 1.0
+    max_new_tokens: Count = 256
+    stop: Items = Field(default_factory=list)
+    sampler: Any = None
+    top_p: Annotated[float, _only((1,))] = 1.0
+    top_k: Annotated[int, _only((0, -1))] = 0
+    min_p: Annotated[float, _only((0,))] = 0.0
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if self.prompts * self.n > MAX_SAMPLES_PER_STEP:
+            raise ValueError(
+                f"asks for {self.prompts * self.n:,} samples a step (`sampling.prompts` times `sampling.n`), "
+                f"and the limit is {MAX_SAMPLES_PER_STEP:,}."
+            )
+        return self
+
+
+class Filter(Section):
+    uniform: bool = False
+    low: float | None = None
+    high: float | None = None
+    refills: Whole = 0
+
+
+class Correction(Section):
+    reweight: dict[str, Any] | None = None
+    reject: dict[str, Any] | None = None
+
+
+class KL(Section):
+    coefficient: NotNegative = 0.0
+    into: Literal["loss", "reward"] = "loss"
+    estimator: str | None = None
+    target: Positive | None = None
+    horizon: Positive = 10_000
+
+
+class Teacher(Section):
+    model: Any = None
+    revision: str | None = None
+
+
+class Optim(Section):
+    lr: NotNegative = 1e-6
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NotNegative = 0.0
+    max_grad_norm: NotNegative = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Whole = 0
+
+
+class Update(Section):
+    epochs: Count = 1
+    minibatches: Count = 1
+    max_tokens: Count | None = None
+    sequence_parallel: Count = 1
+    mesh: Literal["hybrid"] | tuple[Count, Count] | None = None
+    offload: bool = False
+
+
+class Policy(Section):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    layout: Literal["auto", "tree", "packed", "rows"] = "auto"
+    device: str = "auto"
+    revision: str | None = None
+    trust_remote_code: bool = False
+    activation_checkpointing: bool = False
+    value_head: bool = False
+    frozen: Items = Field(default_factory=list)
+
+
+class Eval(Section):
+    every: Whole = 0
+    share: Fraction = 0.1
+    limit: Whole = 1000
+    n: Annotated[Count, Field(le=1024)] = 1
+
+
+class Checkpoint(Section):
+    every: Whole = 100
+    keep: Count = 2
+
+
+class Export(Section):
+    merge: bool = False
+
+
+class Log(Section):
+    samples: Whole = 4
+    entropy: bool = False
+    ignore: Annotated[
+        list[Literal["equal-rewards", "not-finite", "cut-off", "entropy", "clipped", "sampler", "skipped"]],
+        BeforeValidator(_listed),
+    ] = Field(default_factory=list)
+    tensorboard: bool = False
+    wandb: str | None = None
+
+
+class Config(Section):
+    """Values typed `Any` are names in a file, and may be the objects themselves from Python."""
+
+    model: Any = None
+    tokenizer: Any = None
+    algorithm: str = "grpo"
+    steps: Whole = 100
+    seed: Annotated[int, BeforeValidator(_not_a_flag)] = 0
+    task: Choice = Choice()
+    data: Data = Data()
+    reward: Reward = Reward()
+    environment: Environment = Environment()
+    sampling: Sampling = Sampling()
+    loss: Choice = Choice()
+    terms: dict[str, Weighted] = Field(default_factory=dict)
+    advantage: Advantage = Advantage()
+    filter: Filter = Filter()
+    correction: Correction = Correction()
+    kl: KL = KL()
+    teacher: Teacher = Teacher()
+    optim: Optim = Optim()
+    update: Update = Update()
+    policy: Policy = Policy()
+    lora: dict[str, Any] | None = None
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    export: Export = Export()
+    log: Log = Log()
+
+    _folder: Path = PrivateAttr(default_factory=Path)
+
+    @cached_property
+    def project(self) -> Project:
+        """Finds the files and functions that the settings name."""
+        return Project(self._folder)
+
+    def policy_options(self) -> dict[str, Any]:
+        """The keywords of `load_policy`."""
+        options = self.policy.model_dump(exclude={"frozen"})
+        if frozen := self.policy.frozen:
+            options["trainable"] = lambda name: not any(str(part) in name for part in frozen)
+        return options if self.lora is None else options | {"lora": _lora_config(self.lora)}
+
+
+def _lora_config(settings: dict[str, Any]) -> Any:
+    kind = require("peft", "lora", "`lora`").LoraConfig
+    known = [field.name for field in dataclasses.fields(kind)]
+    for key in settings.keys() - known:
+        meant = {"rank": "r", "alpha": "lora_alpha"}.get(key, key)
+        raise ValueError(f"Unknown key `lora.{key}`. {suggest(f'lora.{meant}', (f'lora.{name}' for name in known))}")
+    rank = settings.get("r", 16)
+    if type(rank) is not int or rank < 1:
+        raise ValueError(f"`lora.r` must be a whole number, 1 or more, not {rank!r}.")
+    return kind(**{"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | settings)

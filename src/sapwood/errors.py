@@ -1,0 +1,47 @@
+"""Telling users what went wrong in their own terms."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class UserCodeError(ValueError):
+    """The user's own function raised. Its exception is the `__cause__`."""
+
+
+@contextmanager
+def user_code(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    word = word[:200].lower()
+    close = difflib.get_close_matches(word, by_lower_case, 5, cutoff)
+    # difflib undervalues two swapped letters, the commonest slip: `gpro` is `grpo`, not `gspo`.
+    close.sort(key=lambda choice: sorted(choice) != sorted(word))
+    return by_lower_case[close[0]] if close else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists them."""
+    choices = list(choices)
+    if (found := nearest(word, choices)) is not None:
+        return f"Did you mean `{found}`?"
+    listed = ", ".join(f"`{choice:.60}`" for choice in choices[:40])
+    return f"Choose from: {listed}{', ...' * (len(choices) > 40)}." if choices else ""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a module that comes with one of sapwood's extras."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"{purpose} needs the package `{error.name}`. Install sapwood's extra `{extra}`: pip install '.[{extra}]'"
+        ) from None

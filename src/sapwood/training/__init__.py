@@ -1,0 +1,45 @@
+"""The trainer: from a configuration to a trained model and a folder that says what happened."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sapwood.config import Config, load_config
+from sapwood.tasks.sampler import Sampler
+from sapwood.training.results import Run
+
+__all__ = ["Run", "Sampler", "train"]
+
+
+def train(
+    config: str | PathLike[str] | None = None,
+    /,
+    *,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Run:
+    """Trains as `sapwood train` does. `config` is a TOML file or a recipe's name, and `settings` override it.
+
+    A section is a dict, and where a file names a function, a model or data, Python may pass the thing itself:
+    `train(model="...", data=rows, reward=function, sampling={"n": 8})`.
+    """
+    if isinstance(config, dict):
+        config, settings = None, config | settings
+    return start(load_config(config, settings), config, out, resume=resume, overwrite=overwrite)
+
+
+def start(
+    config: Config,
+    source: str | PathLike[str] | None,
+    out: str | PathLike[str] | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> Run:
+    if resume and overwrite:
+        raise ValueError("Pass either --resume or --overwrite, not both.")
+    from sapwood.training.loop import run  # only now torch: the settings are sound
+
+    return run(config, None if out is None else Path(out), Path(source or "run").stem, resume, overwrite)

@@ -1,0 +1,58 @@
+"""The geometry of a report's line charts. The template draws them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 220, 52, 14, 10, 24
+# Longer curves are averaged down to this many points, which is as many as can be told apart.
+_MAX_POINTS = 400
+
+
+@dataclass(frozen=True)
+class Series:
+    points: Sequence[tuple[float, float]]  # (step, value)
+    intervals: Sequence[tuple[float, float, float, float]] = ()  # (step, value, low, high)
+
+
+def chart(title: str, runs: Sequence[Series]) -> dict[str, Any] | None:
+    """Lines, marks and ticks in the picture's coordinates, or None if there is nothing to draw."""
+    lines = [_thinned(series.points) for series in runs]
+    marks = [mark for series in runs for mark in series.intervals]
+    steps = [point[0] for line in lines for point in line] + [mark[0] for mark in marks]
+    values = [point[1] for line in lines for point in line] + [value for mark in marks for value in mark[1:]]
+    if not values:
+        return None
+    last, ticks = max(*steps, 1), _ticks(min(values), max(values))
+
+    def x(step: float) -> float:
+        return round(LEFT + step / last * (WIDTH - LEFT - RIGHT), 1)
+
+    def y(value: float) -> float:
+        return round(HEIGHT - BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (HEIGHT - TOP - BOTTOM), 1)
+
+    return {
+        "title": title,
+        "lines": [" ".join(f"{x(step)},{y(value)}" for step, value in [*line, *line[-1:]]) for line in lines],
+        "marks": [[(x(step), *map(y, rest), rest[0]) for step, *rest in series.intervals] for series in runs],
+        "x_ticks": [(x(step), f"{step:g}") for step in _ticks(0, last) if step <= last and step == int(step)],
+        "y_ticks": [(y(value), f"{value:.4g}") for value in ticks],
+    }
+
+
+def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    if len(points) <= _MAX_POINTS:
+        return list(points)
+    return [tuple(part.mean(0)) for part in np.array_split(np.array(points), _MAX_POINTS)]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that enclose the range."""
+    if high - low <= 1e-3 * max(abs(low), abs(high), 1e-30):
+        low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= 5)
+    return [number * gap for number in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

@@ -1,0 +1,90 @@
+"""Where a run goes on from, and whether it is still the same run."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from sapwood.config import Config
+from sapwood.tasks import Task
+from sapwood.training.folder import Folder
+
+# These may change between one start and the next.
+_FREE = re.compile(
+    r"steps|eval\.every|(checkpoint|export|log)\..*|update\.(max_tokens|mesh|offload|sequence_parallel)"
+    r"|policy\.(device|activation_checkpointing)"
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None
+    finished: bool = False
+    resolved: dict[str, Any] = field(default_factory=dict)  # what `auto` became
+    changes: list[str] = field(default_factory=list)
+
+
+def settings_of(config: Config, task: Task) -> dict[str, Any]:
+    """Every setting by its dotted key, and what the task knows of its data, as JSON values."""
+    return json.loads(json.dumps(dict(_flat(config, "")) | task.identity, default=_label))
+
+
+def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, BaseModel | Mapping):
+        for name, part in dict(value).items():
+            yield from _flat(part, f"{key}.{name}".lstrip("."))
+    elif key in ("data.train", "data.eval", "data.rollouts") and not isinstance(value, str | PathLike | None):
+        yield key, "given from Python"
+    else:
+        yield key, value
+
+
+def _label(thing: Any) -> Any:
+    """A name for a Python object that is the same in the next process."""
+    if isinstance(thing, PathLike):
+        return str(thing)
+    if isinstance(thing, set):
+        return sorted(thing)
+    if hasattr(thing, "__dataclass_fields__") and not isinstance(thing, type):
+        return re.sub(r" at 0x\w+", "", repr(thing))
+    return getattr(thing, "__name__", None) or getattr(thing, "name_or_path", None) or type(thing).__name__
+
+
+def find_start(folder: Folder, settings: dict[str, Any]) -> Start:
+    record, summary, checkpoints = folder.read()
+    if record is None:
+        return Start()
+    old, steps = record["settings"], settings["steps"]
+    changed = [key for key in {**old, **settings} if old.get(key) != settings.get(key)]
+    changes = [f"`{key}` was {json.dumps(old.get(key))} and is now {json.dumps(settings.get(key))}" for key in changed]
+    if summary is None and not checkpoints:
+        return Start(changes=changes)
+    if refused := [change for key, change in zip(changed, changes, strict=True) if not _FREE.fullmatch(key)]:
+        raise ValueError(
+            f"Cannot resume {folder.path}, as the configuration has changed:\n  " + "\n  ".join(refused) + "\n"
+            "Change it back, or start a new run with another --out."
+        )
+    if summary is not None and summary["steps"] == steps:
+        return Start(finished=True)
+    if not checkpoints:
+        raise ValueError(
+            f"{folder.path} holds a finished run with no checkpoint, so it cannot go on ({'; '.join(changes)}). "
+            f'Start a new run from its weights with model = "{folder.path / "model"}".'
+        )
+    if checkpoints[-1] > folder.checkpoint(steps) or (summary is not None and summary["steps"] > steps):
+        raise ValueError(f"`steps` is {steps}, but the run in {folder.path} is past that already.")
+    return Start(checkpoints[-1], resolved=record["resolved"], changes=changes)
+
+
+def pinned(config: Config, resolved: Mapping[str, Any]) -> Config:
+    """`config` with what `auto` became when the run began, which another machine might not choose."""
+    if not resolved:
+        return config
+    policy = config.policy.model_copy(update={name: resolved[name] for name in ("precision", "layout")})
+    update = config.update.model_copy(update={"max_tokens": config.update.max_tokens or resolved["max_tokens"]})
+    return config.model_copy(update={"policy": policy, "update": update})
