@@ -4,20 +4,20 @@ N queries, M keys, H query heads, K key-value heads, G = H / K, D the width of a
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels.cpu.attention import cpu_attention
+from sapwood.kernels.cpu.library import takes
 from sapwood.plan import RangeMask
 
 # Queries in a block. Larger blocks make better products, but waste more on the half of the diagonal that is hidden.
 _BLOCK = {"cpu": 64}
 _BLOCK_ELSEWHERE = 512
-# Keeping the probabilities spares the backward pass a product and a softmax. Past this many keys for the average
-# query they would outweigh a layer's other activations, and are computed again instead.
-_KEEP_UP_TO_KEYS = 256
 
 
 def range_attention(
@@ -31,7 +31,8 @@ def range_attention(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,  # [H] a logit that joins each softmax and has no value
 ) -> Tensor:  # [N, H, Dv], in the value's dtype
-    return portable_attention(query, key, value, mask, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks)
+    kernel = cpu_attention if takes(query, key, value) else portable_attention
+    return kernel(query, key, value, mask, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks)
 
 
 def portable_attention(
@@ -65,7 +66,6 @@ def probabilities(scores: Tensor, sinks: Tensor | None) -> Tensor:
 class _Block:
     queries: slice
     keys: slice | Tensor
-    n_keys: int
     first_hidden: int  # all queries see the keys before this one
     bias: Tensor  # [n, 1, later keys]: 0, or -inf where hidden
 
@@ -98,7 +98,6 @@ def _schedule(mask: RangeMask, window: int | None, device: torch.device) -> list
             _Block(
                 slice(first - mask.first_query, last - mask.first_query),
                 slice(keys[0], keys[-1] + 1) if contiguous else torch.from_numpy(keys).to(device, non_blocking=True),
-                len(keys),
                 first_hidden,
                 torch.from_numpy(np.where(visible, np.float32(0), -np.inf)[:, None]).to(device, non_blocking=True),
             )
@@ -116,7 +115,7 @@ def _query_ranges(mask: RangeMask, size: int) -> list[tuple[int, int]]:
         else:
             parts = max(1, round((last - first) / size))
             edges = [first + (last - first) * part // parts for part in range(parts + 1)]
-            ranges += zip(edges[:-1], edges[1:], strict=True)
+            ranges += pairwise(edges)
         first = last
     return ranges
 
@@ -156,22 +155,18 @@ class _Attention(torch.autograd.Function):
         query = _by_key_head(query, heads)
         query = torch.mul(query, scale, out=query.new_empty(query.shape))
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-        pairs = sum(block.n_keys * len(block.bias) for block in blocks)
-        keep = any(ctx.needs_input_grad) and soft_cap is None and pairs <= _KEEP_UP_TO_KEYS * len(output)
-        kept, grouped = [], _by_key_head(output, heads)
+        grouped = _by_key_head(output, heads)
         for block in blocks:
             asking = query[:, block.queries]
             weights, _ = _block_probabilities(block, asking, block.gather(key), sinks, soft_cap)
             grouped[:, block.queries] = (weights @ block.gather(value)).unflatten(1, asking.shape[1:3])
-            if keep:
-                kept.append(weights)
-        ctx.save_for_backward(query, key, value, sinks, output, *kept)
+        ctx.save_for_backward(query, key, value, sinks, output)
         ctx.settings = blocks, scale, soft_cap
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, output, *kept = ctx.saved_tensors
+        query, key, value, sinks, output = ctx.saved_tensors
         blocks, scale, soft_cap = ctx.settings
         heads = len(key)
         expected = _by_key_head((d_output * output).sum(-1, keepdim=True), heads).contiguous()
@@ -181,11 +176,9 @@ class _Attention(torch.autograd.Function):
         d_sinks = None if sinks is None else torch.zeros_like(sinks)
         grouped = _by_key_head(d_query, heads)
         with torch.autocast(key.device.type, enabled=False):
-            for number, block in enumerate(blocks):
+            for block in blocks:
                 asking, keys = query[:, block.queries], block.gather(key)
-                weights, slope = (
-                    (kept[number], None) if kept else _block_probabilities(block, asking, keys, sinks, soft_cap)
-                )
+                weights, slope = _block_probabilities(block, asking, keys, sinks, soft_cap)
                 d_answer, mean = d_output[:, block.queries].flatten(1, 2), expected[:, block.queries].flatten(1, 2)
                 block.add_product(d_value, weights.mT, d_answer)
                 d_scores = (d_answer @ block.gather(value).mT).sub_(mean).mul_(weights)

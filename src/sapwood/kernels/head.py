@@ -5,7 +5,7 @@ S positions, D the hidden width, V the vocabulary, P targets. One position can p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels.cpu.softmax import CpuSoftmax, suits
+from sapwood.kernels.linear import Weight, running_gradient
+from sapwood.kernels.products import add_product, product
 from sapwood.kernels.softmax import Shaping, Softmax
 
 Scores = dict[str, Tensor]
@@ -31,12 +34,16 @@ class Head:
     weight: Tensor | None = None  # [V, D]
     shaping: Shaping = field(default_factory=Shaping)
     dtype: torch.dtype | None = None  # of the matrix products; None is the hidden states'
+    prepared: Weight | None = None  # the weight, cast once for many calls
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All logits of a few positions, without gradient, for sampling."""
-        dtype = self.dtype or hidden.dtype
-        raw = hidden.clone() if self.weight is None else hidden.to(dtype) @ self.weight.to(dtype).T
-        return self.shaping.apply(raw)[0]
+        factor = self.factor(self.dtype or hidden.dtype)
+        return self.shaping.apply(hidden.clone() if factor is None else product(hidden.to(factor.dtype), factor.T))[0]
+
+    def factor(self, dtype: torch.dtype) -> Tensor | None:
+        weight = self.weight if self.prepared is None else self.prepared.factor
+        return None if weight is None else weight.to(dtype)
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,8 @@ def head_loss(
     chunk_tokens: int | None = None,
 ) -> tuple[Tensor, Scores]:
     """The sum of `loss` over ranges of targets, and their scores. Each chunk's gradient is taken while its logits
-    are at hand, which saves a matrix product. Other leaves that `loss` reads get their gradients at once."""
+    are at hand, which saves a matrix product. Other leaves that `loss` reads get their gradients at once, as does a
+    weight that is prepared `in_place`: the sum must then be the very number on which `backward` is called."""
     values = []
 
     def upstream(part: slice, scores: Scores) -> tuple[Tensor, Tensor | None]:
@@ -95,11 +103,11 @@ def _sweep(
     wanted: Collection[str],
     chunk_tokens: int | None,
     upstream: _Upstream | None = None,
-    needed: Collection[bool] = (False, False, False),
+    needed: Sequence[bool] = (False, False, False),
 ) -> tuple[Scores, _Gradients]:
     device, dtype = hidden.device, head.dtype or hidden.dtype
     wide = torch.promote_types(dtype, torch.float32)
-    weight = None if head.weight is None else head.weight.to(dtype)
+    weight = head.factor(dtype)
     vocabulary = hidden.shape[1] if weight is None else len(weight)
     most = chunk_tokens or max(1, _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_CHUNK_ELSEWHERE) // vocabulary)
     edges = np.linspace(0, len(hidden), max(1, -(-len(hidden) // most)) + 1).round().astype(int).tolist()
@@ -109,10 +117,13 @@ def _sweep(
     )
     tempered = (targets.temperature != 1).any()
     # Sums over chunks stay in fp32: in bf16 they stop growing after 256 equal terms.
-    d_hidden, d_weight, d_bias = (
-        torch.zeros(x.shape, dtype=x.dtype if x is hidden else wide, device=device) if x is not None and need else None
-        for x, need in zip((hidden, head.weight, head.shaping.bias), needed, strict=True)
-    )
+    in_place = head.prepared is not None and head.prepared.in_place
+    d_hidden = torch.empty_like(hidden) if needed[0] else None
+    d_weight = d_bias = None
+    if head.weight is not None and needed[1]:
+        d_weight = running_gradient(head.weight) if in_place else torch.zeros_like(head.weight, dtype=wide)
+    if head.shaping.bias is not None and needed[2]:
+        d_bias = torch.zeros_like(head.shaping.bias, dtype=wide)
     # One buffer serves every chunk, as fresh pages are dear.
     buffer = hidden.new_empty(int(np.diff(edges).max()), vocabulary, dtype=dtype)
     parts = []
@@ -121,9 +132,10 @@ def _sweep(
             rows, part = slice(*edges[chunk : chunk + 2]), slice(*target_edges[chunk : chunk + 2])
             states = hidden[rows].to(dtype)
             raw = buffer[: len(states)]
-            raw = raw.copy_(states) if weight is None else torch.mm(states, weight.T, out=raw)
+            raw = raw.copy_(states) if weight is None else product(states, weight.T, out=raw)
             heat = temperature[rows] if tempered else None
-            softmax = Softmax(raw, head.shaping, heat, sources[part] - rows.start, ids[part], wanted)
+            kernel = CpuSoftmax if suits(raw, head.shaping) else Softmax
+            softmax = kernel(raw, head.shaping, heat, sources[part] - rows.start, ids[part], wanted)
             parts.append(softmax.scores)
             if upstream is None:
                 continue
@@ -132,18 +144,11 @@ def _sweep(
                 d_bias += d_raw.sum(0)
             d_raw = d_raw if d_raw.dtype == dtype else raw.copy_(d_raw)
             if d_hidden is not None:
-                d_hidden[rows] = d_raw if weight is None else d_raw @ weight
+                d_hidden[rows] = d_raw if weight is None else product(d_raw, weight)
             if d_weight is not None:
                 add_product(d_weight, d_raw.T, states)
-    return {name: torch.cat([scores[name] for scores in parts]) for name in parts[0]}, (d_hidden, d_weight, d_bias)
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`, where `total` may be wider than the factors."""
-    if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
-        total += a @ b
+    scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return scores, (d_hidden, None if in_place else d_weight, d_bias)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -1,22 +1,159 @@
-"""Faster equivalents of a model's common layers, in place only while sapwood runs it."""
+"""Faster equivalents of a model's common layers, in place only while sapwood runs it.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+A layer is recognised by its code: most families' norm, MLP and rotary functions compile to the very instructions
+of Llama's. Whatever differs by one instruction keeps its own.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from inspect import unwrap
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+from transformers.models.llama import modeling_llama as llama
+
+from sapwood.kernels.cpu import layers
+from sapwood.kernels.cpu.library import takes
+from sapwood.kernels.head import Head
+from sapwood.kernels.linear import Weight, embedding, linear
+from sapwood.policies.patching import replaced
+
+_SILU = (nn.SiLU, type(ACT2FN["silu"]))
+# Finding the last layer's read positions costs two copies, which a few spared rows would not repay.
+_READ_SHARE_TO_TRIM = 0.9
 
 
 class FusedLayers:
     def __init__(self, model: Any) -> None:
-        pass
+        self._model = model
+        #: Whether weight gradients may go straight into `.grad`. Sharding needs them to pass through autograd.
+        self.in_place = True
+        self._copies: dict[tuple[Tensor, torch.dtype], Tensor] | None = None
+        self._read: Tensor | None = None
 
     @contextmanager
     def installed(self, dtype: torch.dtype | None, checkpointing: bool) -> Iterator[None]:
-        yield
+        """The weights must not change inside it: their half-precision copies are made once."""
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self, "_copies", {}))
+            modules = list(self._model.modules())
+            for module in modules:
+                if "forward" not in vars(module) and (forward := self._faster(module)):
+                    stack.enter_context(replaced(module, "forward", partial(forward, module)))
+            for source in {sys.modules.get(type(module).__module__) for module in modules}:
+                if all(_same_code(getattr(source, name, None), own) for name, own in _ROTARY.items()):
+                    rotary = partial(_rotary, vars(source)["apply_rotary_pos_emb"])
+                    stack.enter_context(replaced(source, "apply_rotary_pos_emb", rotary))
+            # Checkpointing would call the last MLP again when `reading` has ended.
+            if not checkpointing and (mlp := self._last_mlp()):
+                stack.enter_context(replaced(mlp, "forward", partial(self._where_read, mlp.forward)))
+            yield
 
     @contextmanager
     def reading(self, places: Tensor) -> Iterator[None]:
-        """During one forward call: only these positions' outputs are read."""
-        yield
+        """During one forward call over [1, N] tokens: only these positions' outputs are read."""
+        with replaced(self, "_read", places):
+            yield
+
+    def head(self, head: Head) -> Head:
+        if self._copies is None or not isinstance(head.weight, nn.Parameter):
+            return head
+        return replace(head, prepared=self._weight(head.weight, head.dtype or head.weight.dtype))
+
+    def _faster(self, module: nn.Module) -> Callable[..., Tensor] | None:
+        if type(module) is nn.Linear:
+            return self._linear
+        if type(module) is nn.Embedding and not (module.max_norm or module.sparse or module.scale_grad_by_freq):
+            return self._embedding
+        if _same_code(type(module).forward, llama.LlamaRMSNorm.forward):
+            return _rms_norm
+        if _same_code(type(module).forward, llama.LlamaMLP.forward) and type(module.act_fn) in _SILU:
+            return self._mlp if all(map(_is_bare, (module.gate_proj, module.up_proj, module.down_proj))) else None
+        return None
+
+    def _last_mlp(self) -> Any:
+        """Nothing mixes tokens after it, so it is needed only where the output is read."""
+        stack = getattr(self._model.get_decoder(), "layers", None) if hasattr(self._model, "get_decoder") else None
+        if not stack or not _same_code(type(stack[-1]).forward, llama.LlamaDecoderLayer.forward):
+            return None
+        return stack[-1].mlp if _same_code(type(stack[-1].mlp).forward, llama.LlamaMLP.forward) else None
+
+    def _where_read(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        # A sharded pass may hold only a slice of the tokens, and needs every rank to reach every weight.
+        if self._read is None or not self.in_place or len(self._read) > _READ_SHARE_TO_TRIM * x.shape[1]:
+            return forward(x)
+        some = forward(x.index_select(1, self._read))
+        return some.new_zeros(x.shape).index_copy_(1, self._read, some)
+
+    def _weight(self, parameter: Tensor, dtype: torch.dtype) -> Weight:
+        # Only a whole, plain weight stays the same object with the same values from pass to pass.
+        lasting = self.in_place and type(parameter) is nn.Parameter
+        if parameter.dtype == dtype or not lasting or self._copies is None:
+            return Weight(parameter, parameter.detach().to(dtype), lasting)
+        if (parameter, dtype) not in self._copies:
+            self._copies[parameter, dtype] = parameter.detach().to(dtype)
+        return Weight(parameter, self._copies[parameter, dtype], lasting)
+
+    def _linear(self, module: nn.Linear, x: Tensor) -> Tensor:
+        dtype = _product_dtype(x, module.weight)
+        if dtype is None:
+            return nn.Linear.forward(module, x)
+        return linear(x, self._weight(module.weight, dtype), module.bias)
+
+    def _embedding(self, module: nn.Embedding, ids: Tensor) -> Tensor:
+        # On a GPU, adding rows in place would use atomics, whose order changes from run to run.
+        if self.in_place and type(module.weight) is nn.Parameter and ids.is_cpu and ids.numel():
+            return embedding(ids, module.weight, module.padding_idx)
+        return nn.Embedding.forward(module, ids)
+
+    def _mlp(self, module: Any, x: Tensor) -> Tensor:
+        dtype = _product_dtype(x, module.gate_proj.weight)
+        if dtype not in (torch.float32, torch.bfloat16) or not takes(x):
+            return type(module).forward(module, x)
+        parts = module.gate_proj, module.up_proj, module.down_proj
+        return layers.gated_mlp(x, *(self._weight(part.weight, dtype) for part in parts))
+
+
+_ROTARY = {"apply_rotary_pos_emb": llama.apply_rotary_pos_emb, "rotate_half": llama.rotate_half}
+
+
+def _same_code(function: Any, other: Any) -> bool:
+    code = getattr(unwrap(function), "__code__", None)
+    return code is not None and _instructions(code) == _instructions(unwrap(other).__code__)
+
+
+@cache
+def _instructions(code: Any) -> tuple[Any, ...]:
+    constants = tuple(str if isinstance(constant, str) else constant for constant in code.co_consts)  # less docstrings
+    return code.co_code, code.co_names, constants, code.co_varnames[: code.co_argcount]
+
+
+def _is_bare(layer: Any) -> bool:
+    return type(layer) is nn.Linear and layer.bias is None and not (layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def _product_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
+    """What torch's own linear layer would multiply in. None leaves an unusual case to it."""
+    if type(weight) is not nn.Parameter or not x.numel() or weight.dtype == torch.float64:
+        return None
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype if x.dtype == weight.dtype else None
+
+
+def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+    if takes(hidden_states, module.weight) and module.weight.shape == hidden_states.shape[-1:]:
+        return layers.rms_norm(hidden_states, module.weight, module.variance_epsilon)
+    return type(module).forward(module, hidden_states)
+
+
+def _rotary(own: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+    one_row = q.ndim == 4 and len(q) == 1 and cos.shape == sin.shape == (1, *q.shape[2:]) and q.shape[3] % 2 == 0
+    if more or named or not one_row or cos.requires_grad or not takes(q, k, cos):
+        return own(q, k, cos, sin, *more, **named)
+    return tuple(layers.rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1)[None] for x in (q, k))

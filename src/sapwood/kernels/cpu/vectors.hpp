@@ -1,0 +1,85 @@
+// Vectors of floats as wide as this CPU's, through the vector extensions of GCC and Clang.
+#pragma once
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#if defined(__AVX512F__)
+constexpr int W = 16;
+#elif defined(__AVX__)
+constexpr int W = 8;
+#else
+constexpr int W = 4;
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+using i64 = int64_t;
+using f32 = float;
+using bf16 = uint16_t;
+typedef float Vec __attribute__((vector_size(4 * W), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * W), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * W)));
+typedef uint16_t Halves __attribute__((vector_size(2 * W)));
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// The first n lanes come from memory; the others are 0.
+INLINE Vec load(const f32* from, i64 n) {
+    Vec v{};
+    memcpy(&v, from, 4 * n);
+    return v;
+}
+INLINE Vec load(const bf16* from, i64 n) {
+    Halves h{};
+    memcpy(&h, from, 2 * n);
+    return (Vec)(__builtin_convertvector(h, Bits) << 16);
+}
+INLINE void store(f32* to, Vec v, i64 n) { memcpy(to, &v, 4 * n); }
+INLINE void store(bf16* to, Vec v, i64 n) {
+    Bits bits = (Bits)v, nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    Halves h = __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7FC0, Halves);
+    memcpy(to, &h, 2 * n);
+}
+
+INLINE float total(Vec v) {
+    float sum = 0;
+    for (int lane = 0; lane < W; lane++) sum += v[lane];
+    return sum;
+}
+
+// Calls body(at, n) over [0, size), with n a constant W for all but the last few.
+template <class Body>
+INLINE void each_vector(i64 size, Body body) {
+    i64 at = 0;
+    for (; at + W <= size; at += W) body(at, W);
+    if (at < size) body(at, size - at);
+}
+#define VECTOR_BODY(at, n) [&](i64 at, i64 n) __attribute__((always_inline))
+
+// exp(x) for x up to about 0, to one part in 1e7. NaN stays NaN. Below -50 it gives 0: such terms vanish beside a
+// sum's largest, and would go on to make denormal numbers, which slow every product that meets them.
+INLINE Vec exp_negative(Vec x) {
+    const float round = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    Vec shifted = x * 1.44269504f + round, n = shifted - round;
+    Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    Vec p = r * (1.f / 5040) + 1.f / 720;
+    for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) p = p * r + coefficient;
+    return x < -50.f ? Vec{} : p * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+INLINE Vec sigmoid(Vec x) {
+    Vec e = exp_negative(x > 0 ? -x : x);
+    return (x > 0 ? splat(1) : e) / (1 + e);
+}
+
+// Python finds the variant of a kernel for type T through the pointer NAME_T.
+#define EXPORT(name, T) \
+    extern "C" {        \
+    auto name##_##T = &name<T>; \
+    }
