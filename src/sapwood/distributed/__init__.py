@@ -1,3 +1,7 @@
-from sapwood.distributed.ranks import all_gather, gather_rows, rank, together, world_size
+"""Running on several ranks. In one process, all of it does nothing."""
 
-__all__ = ["all_gather", "gather_rows", "rank", "together", "world_size"]
+from sapwood.distributed.access import gathered, unsharded
+from sapwood.distributed.ranks import all_gather, rank, start, together, world_size
+from sapwood.distributed.union import gather_rows
+
+__all__ = ["all_gather", "gather_rows", "gathered", "rank", "start", "together", "unsharded", "world_size"]

@@ -1,4 +1,5 @@
+from sapwood.distributed.folders import DamagedCheckpoint
 from sapwood.learner.learner import Learner
 from sapwood.learner.scores import Scores
 
-__all__ = ["Learner", "Scores"]
+__all__ = ["DamagedCheckpoint", "Learner", "Scores"]

@@ -1,10 +1,14 @@
 """Turning scored rollouts into a weight update."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +17,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from sapwood.correction import diagnostics
+from sapwood.distributed.access import sharding_of, unsharded, whole
+from sapwood.distributed.folders import publish
+from sapwood.distributed.ranks import agree, all_gather, rank, together, world_size
+from sapwood.distributed.union import Union
 from sapwood.learner.minibatches import split_rows
 from sapwood.learner.passes import run_passes
 from sapwood.learner.scores import PerToken, Scores
@@ -24,12 +32,19 @@ from sapwood.policies import Policy, Request
 from sapwood.policies.memory import default_max_tokens
 from sapwood.rollouts import Rollouts
 
+if TYPE_CHECKING:
+    from sapwood.learner.saving import Parts
+
 
 class Learner:
     """Scores batches, accumulates exact gradients and steps.
 
     `optimizer` maps the trainable (name, parameter) pairs to an optimiser, and `scheduler` maps that to a
     scheduler. `max_tokens` is the one memory knob: the tokens that one rank computes in one pass.
+
+    On several ranks it shards the policy, and every rank must make the same calls, with rows of its own or none.
+    `mesh` is "hybrid" (shards within a node, replicas across nodes), (replicas, shards) or a DeviceMesh.
+    `sequence_parallel` ranks share each pass. `offload` keeps weights, gradients and optimiser state on the host.
     """
 
     def __init__(
@@ -42,42 +57,47 @@ class Learner:
         max_tokens: int | None = None,
         sequence_parallel: int = 1,
         mesh: Any = None,
+        offload: bool = False,
         skip_zero_advantage: bool = True,
         seed: int = 0,
     ) -> None:
-        if not isinstance(policy, Policy):
-            raise ValueError(f"Learner takes a policy, not a {type(policy).__name__}. Make one with `load_policy`.")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"`max_grad_norm` must be positive, or None for no clipping, not {max_grad_norm}.")
-        if optimizer is not None and not (callable(optimizer) and policy.trainable()):
-            raise ValueError(
-                "`optimizer` needs a policy with trainable weights, and must be a function such as "
-                "`lambda params: torch.optim.AdamW(params, lr=1e-6)`."
-            )
-        if scheduler is not None and optimizer is None:
-            raise ValueError("A `scheduler` needs an `optimizer`.")
+        with together():
+            _check_settings(policy, optimizer, scheduler, max_grad_norm, max_tokens, sequence_parallel)
+        agree(
+            layout=policy.layout,
+            precision=policy.precision,
+            max_grad_norm=max_grad_norm,
+            sequence_parallel=sequence_parallel,
+            mesh=getattr(mesh, "shape", mesh),
+            offload=offload,
+            skip_zero_advantage=skip_zero_advantage,
+        )
+        self._spread = None
+        if world_size() > 1 or mesh is not None or offload or sharding_of(policy):
+            from sapwood.learner.spread import Spread  # FSDP2 takes a second to import
+
+            self._spread = Spread(policy, mesh, offload, sequence_parallel)
         self.policy = policy
         self.max_grad_norm = max_grad_norm
-        self.max_tokens = default_max_tokens(policy) if max_tokens is None else _positive("max_tokens", max_tokens)
+        self.max_tokens = int(min(all_gather(default_max_tokens(policy) if max_tokens is None else max_tokens)))
         self.skip_zero_advantage = skip_zero_advantage
-        self.seed = seed
+        self.seed = all_gather(seed)[0]
         self.optimizer = None if optimizer is None else optimizer(policy.trainable())
         self.scheduler = None if scheduler is None or self.optimizer is None else scheduler(self.optimizer)
+        #: The tokens that each rank computed in the last `score`, `forward_backward` or `update`.
+        self.tokens_by_rank = np.zeros(world_size())
         self._loss_scale = LossScale(policy.precision == "fp16")
         self._updates = 0
+        self._accumulating = False
 
     def score(self, batch: Rollouts, entropy: bool = False, *, sum_pi_squared: bool = False) -> Scores:
         """The current log-probs of the responses, and the values if there is a value head. No gradient."""
-        self._check(batch)
         wanted = {"log_probs": True, "entropy": entropy, "sum_pi_squared": sum_pi_squared}
         wanted["new_values"] = self.policy.value_head is not None
-        outputs = self._score(batch, [name for name in wanted if wanted[name]])
-        return Scores(
-            **{
-                name.removeprefix("new_"): PerToken(torch.tensor(row) for row in batch.spread(x.float().numpy()))
-                for name, x in outputs.items()
-            }
-        )
+        with self._call(batch, call="score", **wanted) as union:
+            request = Request.over(union.batch, [name for name in wanted if wanted[name]])
+            outputs, _ = self._run(union, request, union.batch.scored_counts)
+        return Scores(**{name.removeprefix("new_"): _own(union, x.numpy()) for name, x in outputs.items()})
 
     def forward_backward(
         self, batch: Rollouts, loss: Loss, *, statistics: dict[str, PerToken] | None = None
@@ -86,56 +106,106 @@ class Learner:
 
         A dict passed as `statistics` receives the per-token values behind them.
         """
-        self._check(batch)
-        return self._forward_backward(batch, loss, on_policy=False, statistics=statistics)
+        with self._call(batch, call="forward_backward", loss=_outline(loss)) as union:
+            return self._forward_backward(union, union.batch, loss, on_policy=False, statistics=statistics)
 
     def optim_step(self) -> dict[str, float]:
         """Clips, steps and zeroes the gradients. If they are not finite, nothing else changes."""
         optimizer = self._optimizer()
         rate = float(optimizer.param_groups[0]["lr"])
-        parameters = [parameter for _, parameter in self.policy.trainable()]
-        norm = clipped_step(optimizer, whole_gradients(parameters), self._loss_scale.value, self.max_grad_norm)
+        gradients = whole_gradients([parameter for _, parameter in self.policy.trainable()])
+        over_shards = None if self._spread is None else self._spread.sharding.over_shards
+        norm = clipped_step(optimizer, gradients, self._loss_scale.value, self.max_grad_norm, over_shards)
         finite = math.isfinite(norm)
         if finite and self.scheduler is not None:
             self.scheduler.step()
         self._loss_scale.update(finite)
         self.policy.zero_grad()
+        self._accumulating = False
         return {"grad_norm": norm, "lr": rate, "skipped": float(not finite)}
 
     def update(self, batch: Rollouts, loss: Loss, *, epochs: int = 1, minibatches: int = 1) -> dict[str, float]:
         """The PPO loop: one step for each mini-batch of each epoch. It supplies `old_log_probs` if they are missing."""
         self._optimizer()
-        self._check(batch)
-        parts = [
-            rows
-            for epoch in range(_positive("epochs", epochs))
-            for rows in split_rows(batch, _positive("minibatches", minibatches), self.seed, self._updates, epoch)
-        ]
-        spent = 0
-        if len(parts) > 1:
-            batch, spent = self._ready_for_steps(batch, loss)
-        steps = [self._forward_backward(batch[rows], loss, on_policy=True) | self.optim_step() for rows in parts]
+        with self._call(batch, call="update", loss=_outline(loss), epochs=epochs, minibatches=minibatches) as union:
+            batch, spent = union.batch, 0
+            parts = [
+                rows
+                for epoch in range(_positive("epochs", epochs))
+                for rows in split_rows(batch, _positive("minibatches", minibatches), self.seed, self._updates, epoch)
+            ]
+            if len(parts) > 1:
+                batch, spent = self._ready_for_steps(union, loss)
+            steps = [self._forward_backward(union, batch[rows], loss, True) | self.optim_step() for rows in parts]
         self._updates += 1
         metrics = merge_steps(steps)
         metrics["tokens/computed"] += spent
         return metrics
 
     def gradients(self) -> dict[str, Tensor]:
-        """A copy of the accumulated gradients, unscaled, by the model's own parameter names."""
+        """A copy of the accumulated gradients, whole and unscaled, by the model's own parameter names."""
         scale = self._loss_scale.value
-        return {name: torch.zeros_like(p) if p.grad is None else p.grad / scale for name, p in self.policy.trainable()}
+        return {
+            name: torch.zeros(p.shape, dtype=p.dtype, device=p.device) if p.grad is None else whole(p.grad) / scale
+            for name, p in self.policy.trainable()
+        }
 
-    def export(self, folder: str | PathLike[str]) -> None:
-        """Writes a folder, with the tokenizer, that plain transformers loads."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.policy.export(Path(folder), self.policy.state_dict())
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by, to keep fp16 gradients from underflowing. It is 1 in other precisions."""
+        return self._loss_scale.value
+
+    def save(self, folder: str | PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
+        """Writes all that training needs to go on, and the JSON dict `extra`. It happens wholly or not at all."""
+        counters = {"updates": self._updates, "loss_scale": asdict(self._loss_scale)}
+        self._parts().save(_path(folder), counters, self._accumulating, extra)
+
+    def load(self, folder: str | PathLike[str]) -> dict[str, Any]:
+        """Goes on from what `save` wrote, on any number of ranks, and returns its `extra`."""
+        state = self._parts().load(_path(folder))
+        self._updates, scale = state["counters"]["updates"], state["counters"]["loss_scale"]
+        gradients = [p.grad for _, p in self.policy.trainable() if p.grad is not None]
+        if scale["enabled"] == self._loss_scale.enabled:
+            vars(self._loss_scale).update(scale)
+        elif gradients:
+            torch._foreach_mul_(gradients, self._loss_scale.value / scale["value"])
+        self._accumulating = bool(gradients)
+        return state["extra"]
+
+    def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
+        """Writes a folder, with the tokenizer, that plain transformers or peft loads, in place of an earlier export.
+
+        With `merge`, an adapter is added into the weights.
+        """
+        policy = self.policy
+        with unsharded(policy, host=True), together():
+            if rank() == 0:
+                publish(_path(folder), lambda staging: policy.export(staging, policy.state_dict(), merge=merge))
+
+    def _parts(self) -> Parts:
+        from sapwood.learner.saving import Parts  # torch's checkpointing takes a second to import
+
+        return Parts(self.policy, self.optimizer, self.scheduler)
 
     def _optimizer(self) -> Optimizer:
         if self.optimizer is None:
             raise ValueError("This learner cannot step. Pass `optimizer=lambda params: torch.optim.AdamW(params)`.")
         return self.optimizer
 
+    @contextmanager
+    def _call(self, batch: Rollouts, **settings: object) -> Iterator[Union]:
+        """Checks this rank's rows, and gives those of all ranks."""
+        with together():
+            self._check(batch)
+        agree(**settings)
+        union = Union(batch, media=True)
+        self.tokens_by_rank = np.zeros(world_size())
+        with union.naming_own_rows():
+            yield union
+
     def _check(self, batch: Rollouts) -> None:
+        if self._spread is None and (world_size() > 1 or sharding_of(self.policy)):
+            raise ValueError("This learner was made before the ranks joined, or its policy was sharded. Make it after.")
         if not isinstance(batch, Rollouts):
             raise ValueError(f"Expected Rollouts, not a {type(batch).__name__}. Make them with `Rollouts.from_rows`.")
         if 0 in (temperatures := batch.column("temperature")):
@@ -145,9 +215,16 @@ class Learner:
             )
         self.policy.check(batch)
 
-    def _score(self, batch: Rollouts, outputs: Collection[str]) -> dict[str, Tensor]:
-        rows = np.flatnonzero(batch.scored_counts)
-        return run_passes(self.policy, Request.over(batch, outputs), rows, self.max_tokens)[0]
+    def _run(self, union: Union, request: Request, wanted: np.ndarray) -> tuple[dict[str, Tensor], int]:
+        """The [N] outputs for the rows that are `wanted` ([R], not 0), and the number of tokens computed."""
+        rows = np.flatnonzero(wanted)
+        tokens: int | np.ndarray
+        if self._spread is None:
+            outputs, tokens = run_passes(self.policy, request, rows, self.max_tokens)
+        else:
+            outputs, tokens = self._spread.run(union, request, rows, self.max_tokens)
+        self.tokens_by_rank += tokens
+        return outputs, round(np.sum(tokens))
 
     def _objective(
         self, batch: Rollouts, loss: Loss, score: Callable[[set[str]], Mapping[str, Tensor]], on_policy: bool
@@ -159,12 +236,12 @@ class Learner:
         return Objective(loss, batch, score=score, on_policy=on_policy, skip_zero_advantage=self.skip_zero_advantage)
 
     def _forward_backward(
-        self, batch: Rollouts, loss: Loss, on_policy: bool, statistics: dict[str, PerToken] | None = None
+        self, union: Union, batch: Rollouts, loss: Loss, on_policy: bool, statistics: dict[str, PerToken] | None = None
     ) -> dict[str, float]:
         spent = []
 
         def run(request: Request, rows: np.ndarray) -> dict[str, Tensor]:
-            outputs, tokens = run_passes(self.policy, request, np.flatnonzero(rows), self.max_tokens)
+            outputs, tokens = self._run(union, request, rows)
             spent.append(tokens)
             return outputs
 
@@ -175,18 +252,18 @@ class Learner:
             batch, loss, lambda outputs: run(Request.over(batch, outputs), batch.scored_counts), on_policy
         )
         request = Request.over(batch, objective.outputs, loss=scaled_loss, whole_rows=objective.needs_whole_rows)
+        self._accumulating = True
         outputs = run(request, objective.computed)
         metrics, per_token = objective.report(outputs)
         if "log_probs" in outputs and batch.has("rollout_log_probs").any():
             metrics |= diagnostics(batch, objective.computed, outputs["log_probs"])
         if statistics is not None:
-            for name, values in per_token.items():
-                statistics[name] = PerToken(torch.tensor(row).float() for row in batch.spread(values))
+            statistics.update({name: _own(union, values) for name, values in per_token.items()})
         return metrics | {"tokens/computed": float(sum(spent))}
 
-    def _ready_for_steps(self, batch: Rollouts, loss: Loss) -> tuple[Rollouts, int]:
+    def _ready_for_steps(self, union: Union, loss: Loss) -> tuple[Rollouts, int]:
         """Before the first of several steps: meets any error in the whole batch, and fixes the old log-probs."""
-        reads_all = []
+        batch, reads_all = union.batch, []
 
         def pretend(outputs: set[str]) -> dict[str, Tensor]:
             reads_all.append(True)
@@ -196,13 +273,54 @@ class Learner:
         lacking = ~batch.has("old_log_probs") & (batch.scored_counts > 0 if reads_all else objective.computed)
         if not (lacking.any() and any("old_log_probs" in term.needs for _, term in loss.terms)):
             return batch, 0
-        request = Request.over(batch, ["log_probs"])
-        outputs, spent = run_passes(self.policy, request, np.flatnonzero(lacking), self.max_tokens)
+        outputs, spent = self._run(union, Request.over(batch, ["log_probs"]), lacking)
         old = zip(lacking, batch.spread(outputs["log_probs"].numpy()), batch.column("old_log_probs"), strict=True)
         return batch.with_columns(old_log_probs=[scored if lacks else given for lacks, scored, given in old]), spent
+
+
+def _check_settings(
+    policy: Any, optimizer: Any, scheduler: Any, max_grad_norm: float | None, max_tokens: int | None, team: int
+) -> None:
+    if not isinstance(policy, Policy):
+        raise ValueError(f"Learner takes a policy, not a {type(policy).__name__}. Make one with `load_policy`.")
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise ValueError(f"`max_grad_norm` must be positive, or None for no clipping, not {max_grad_norm}.")
+    if optimizer is not None and not (callable(optimizer) and policy.trainable()):
+        raise ValueError(
+            "`optimizer` needs a policy with trainable weights, and must be a function such as "
+            "`lambda params: torch.optim.AdamW(params, lr=1e-6)`."
+        )
+    if scheduler is not None and optimizer is None:
+        raise ValueError("A `scheduler` needs an `optimizer`.")
+    if max_tokens is not None:
+        _positive("max_tokens", max_tokens)
+    if world_size() % _positive("sequence_parallel", team):
+        raise ValueError(
+            f"`sequence_parallel` is {team}, which must divide the number of ranks, {world_size()}. "
+            "Start the program with `torchrun`, and call `sapwood.distributed.start()` first."
+        )
 
 
 def _positive(name: str, value: int) -> int:
     if not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"`{name}` must be a whole number, 1 or more, not {value!r}.")
     return int(value)
+
+
+def _outline(loss: Any) -> Any:
+    """What can be compared between ranks: a user's term may hold functions and tensors."""
+    if world_size() == 1 or not isinstance(loss, Loss):
+        return type(loss).__name__
+    return [
+        (coefficient, term.name, {name: x for name, x in vars(term).items() if isinstance(x, int | float | str)})
+        for coefficient, term in loss.terms
+    ]
+
+
+def _own(union: Union, scored: np.ndarray) -> PerToken:
+    """This rank's rows of the union's [N] values."""
+    return PerToken(torch.tensor(row) for row in union.batch.spread(scored.astype(np.float32))[union.own])
+
+
+def _path(folder: str | PathLike[str]) -> Path:
+    return Path(folder).expanduser().resolve()

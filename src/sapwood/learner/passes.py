@@ -32,9 +32,13 @@ def run_passes(policy: Policy, request: Request, rows: np.ndarray, max_tokens: i
     with torch.set_grad_enabled(request.loss is not None), policy.running():
         for work in passes:
             run(work, None)
-    # Only now does the host wait for the device.
+    return collect(request, done), sum(work.size for work in passes)
+
+
+def collect(request: Request, done: list[tuple[np.ndarray, dict[str, Tensor]]]) -> dict[str, Tensor]:
+    """The passes' outputs in their places among the N. Only now does the host wait for the device."""
     outputs = {name: torch.zeros(len(request.ids), dtype=torch.float64) for name in request.outputs}
     for scored, part in done:
         for name, whole in outputs.items():
             whole[scored] = part[name].cpu().double()
-    return outputs, sum(work.size for work in passes)
+    return outputs

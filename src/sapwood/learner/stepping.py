@@ -1,11 +1,14 @@
 """From accumulated gradients to new weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from sapwood.distributed.access import local
 
 _CLEAN_STEPS_TO_GROW = 2000
 
@@ -37,13 +40,24 @@ def whole_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
     return gradients
 
 
-def clipped_step(optimizer: Optimizer, gradients: list[Tensor], loss_scale: float, max_norm: float | None) -> float:
-    """Returns the norm before clipping. If that is not finite, nothing changes."""
-    norm = _norm(gradients) / loss_scale
+def clipped_step(
+    optimizer: Optimizer,
+    gradients: list[Tensor],
+    loss_scale: float,
+    max_norm: float | None,
+    over_shards: Callable[[float], float] | None = None,
+) -> float:
+    """Returns the norm before clipping. If that is not finite, nothing changes.
+
+    For sharded gradients, `over_shards` adds a number up over their ranks, so that all decide alike.
+    """
+    gradients = [local(gradient) for gradient in gradients]
+    squares = _squares(gradients)
+    norm = math.sqrt(squares if over_shards is None else over_shards(squares)) / loss_scale
     if not math.isfinite(norm):
         return norm
     divisor = loss_scale * (1.0 if max_norm is None else max(1.0, norm / max_norm))
-    if divisor != 1 and all(group.get("fused") for group in optimizer.param_groups):
+    if divisor != 1 and over_shards is None and all(group.get("fused") for group in optimizer.param_groups):
         # torch's fused optimisers divide by this as they go, which saves a sweep over the gradients.
         vars(optimizer)["grad_scale"] = torch.tensor(divisor, device=gradients[0].device)
     elif divisor != 1:
@@ -55,8 +69,8 @@ def clipped_step(optimizer: Optimizer, gradients: list[Tensor], loss_scale: floa
     return norm
 
 
-def _norm(gradients: list[Tensor]) -> float:
+def _squares(gradients: list[Tensor]) -> float:
     if gradients[0].is_cpu:
         # On a CPU, BLAS's dot product is both faster and more accurate than `vector_norm`.
-        return math.sqrt(sum(float(torch.dot(g.reshape(-1), g.reshape(-1))) for g in gradients))
-    return float(nn.utils.get_total_norm(gradients))
+        return sum(float(torch.dot(g.reshape(-1), g.reshape(-1))) for g in gradients)
+    return float(nn.utils.get_total_norm(gradients).double().square())

@@ -1,0 +1,57 @@
+"""Using a policy outside the learner, whether or not it is sharded."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from sapwood.distributed.sharding import Sharding
+
+
+def sharding_of(policy: object) -> Sharding | None:
+    return getattr(policy, "sharding", None)
+
+
+def gathered(policy: object) -> AbstractContextManager[None]:
+    """Lets each rank call a sharded policy's model as often as it likes, without gradient.
+
+    Every rank must enter, with work or none, and make no collective call inside. An error on one rank is raised on
+    all. Nested uses are free, so one around a loop of samples gathers the weights once.
+    """
+    sharding = sharding_of(policy)
+    return nullcontext() if sharding is None else sharding.gathered()
+
+
+def unsharded(policy: nn.Module, host: bool = False) -> AbstractContextManager[None]:
+    """Makes a sharded policy a plain one for the block, with whole copies of its weights. Every rank must enter.
+
+    With `host`, only rank 0 gets the weights, in its CPU's memory.
+    """
+    sharding = sharding_of(policy)
+    return nullcontext() if sharding is None else sharding.unsharded(host)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # importing DTensor would cost a lone process half a second
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, as a view."""
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()  # type: ignore[attr-defined]
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts together. It may share memory with the tensor."""
+    tensor = tensor.detach()
+    if not is_sharded(tensor):
+        return tensor
+    # An offloaded shard lies on the host, where NCCL cannot reach it.
+    full = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+    return full.to(tensor.device)

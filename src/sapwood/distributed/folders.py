@@ -1,0 +1,104 @@
+"""Writing folders so that a kill or a full disk, at any moment, loses nothing that was there."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+_RECORD = ".sapwood-export.json"
+_RECORD_VERSION = 1
+_STAGING = ".sapwood-export.partial"
+# A loader that finds one of these follows it, whatever else the folder holds.
+_ENTRY_POINTS = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json")
+
+
+class DamagedCheckpoint(ValueError):
+    """A checkpoint's files are missing, cut short or changed."""
+
+
+def beside(folder: Path) -> Path:
+    """Where a new folder is written, until it is whole."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def sync(path: Path) -> None:
+    """Makes a file's contents, or a folder's names, outlast a power cut."""
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def move(source: Path, target: Path) -> None:
+    sync(source)
+    os.replace(source, target)
+    sync(target.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    draft = beside(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        move(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_is_no_file(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Give the name of a folder.")
+
+
+def publish(folder: Path, write: Callable[[Path], None]) -> None:
+    """Puts what `write` writes into `folder`, in place of what an earlier call put there. Other files stay."""
+    check_is_no_file(folder)
+    staging = folder / _STAGING if folder.exists() else beside(folder)
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        write(staging)
+        names = _files(staging)
+        if folder.exists():
+            _merge(staging, folder, names)
+        else:
+            for name in names:
+                sync(staging / name)
+            _record(staging, names)
+            move(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _files(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def _record(folder: Path, names: set[str]) -> None:
+    replace_text(folder / _RECORD, json.dumps({"version": _RECORD_VERSION, "files": sorted(names)}))
+
+
+def _merge(staging: Path, folder: Path, names: set[str]) -> None:
+    present = _files(folder)
+    try:
+        earlier = present & set(json.loads((folder / _RECORD).read_bytes())["files"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        earlier = set()
+    if in_the_way := sorted((present - earlier - names).intersection(_ENTRY_POINTS)):
+        raise ValueError(
+            f"{folder} holds `{in_the_way[0]}`, which sapwood did not write, and which would be loaded instead of "
+            "this export. Move it away, or export to another folder."
+        )
+    names = names - ({"README.md"} & present - earlier)  # peft writes a blank model card
+    for name in names:
+        sync(staging / name)
+    _record(folder, earlier | names)
+    for name in sorted(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staging / name, folder / name)
+    for name in earlier - names:
+        (folder / name).unlink()
+    _record(folder, names)

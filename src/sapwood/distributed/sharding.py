@@ -1,0 +1,255 @@
+"""FSDP2 over a policy, arranged so that ranks with unlike work still make the same collectives.
+
+Each decoder layer is a unit of its own, gathered in the compute dtype for each pass. All else (embeddings, heads,
+vision towers) is the root unit: gathered once for all passes, in the masters' dtype, and reduced once after them.
+So it does not matter which of those parts a rank's rows reach.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from sapwood.distributed.access import whole
+from sapwood.distributed.layers import separable_layers, settle, slots
+from sapwood.distributed.mesh import device_mesh
+from sapwood.distributed.ranks import agree, all_gather, join, rank, together
+
+
+class _Root(nn.Module):
+    """FSDP2 acts around a `forward`. This one calls what it is given, so the policy's own class stays as it is."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
+class Sharding:
+    """Shards `policy` in place over `ranks` ([replicas, shards]), from rank 0's weights, as `policy.sharding`."""
+
+    def __init__(
+        self, policy: nn.Module, ranks: list[list[int]], device: torch.device, dtype: torch.dtype | None, offload: bool
+    ) -> None:
+        if not dist.is_initialized():
+            join(store=dist.HashStore(), rank=0, world_size=1)
+        agree(**{name: (list(p.shape), p.requires_grad) for name, p in policy.named_parameters()})
+        if scalars := [name for name, p in policy.named_parameters() if not p.ndim]:
+            raise ValueError(f"FSDP2 cannot shard `{scalars[0]}`, which has no dimension. Give it the shape [1].")
+        self.ranks, self.device, self.offload = ranks, device, offload
+        #: Whether `gathered` goes layer by layer, in step with the other ranks. None: only if the weights do not fit.
+        self.lockstep: bool | None = None
+        self.layers: list[Any] = separable_layers(policy)
+        self._policy, self._dtype, self._inside = policy, dtype, False
+        self._root: Any = _Root(policy)
+        settings: dict[str, Any] = {
+            "mesh": device_mesh(device.type, ranks),
+            "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
+        }
+        # Inputs are not cast: the residual stream and the rotations stay as precise as in one process.
+        precision = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+        before = {module: _Bare(module) for module in policy.modules()}
+        for layer in self.layers:
+            settle(layer)
+            self._from_first_rank(layer.parameters())
+            layer.register_forward_hook(_reach_all_weights)
+            for norm in layer.modules() if dtype and device.type == "cpu" else ():
+                if isinstance(norm, nn.LayerNorm) and norm.weight is not None:
+                    norm.register_forward_pre_hook(_as_its_weight)
+            fully_shard(layer, mp_policy=precision, reshard_after_forward=True, **settings)
+        in_layers = {id(p) for layer in self.layers for p in layer.parameters()}
+        self._from_first_rank(x for x in (*policy.parameters(), *policy.buffers()) if id(x) not in in_layers)
+        fully_shard(self._root, reshard_after_forward=False, **settings)
+        for unit in (self._root, *self.layers):
+            # The objective divides by the whole batch's counts already.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        with torch.no_grad():
+            self._root(lambda: None)  # FSDP2 takes the first unit that runs for the root
+        self._root.reshard()
+        vars(policy)["sharding"] = self
+        self._bare = [bare.note_changes() for bare in before.values()]
+
+    def _from_first_rank(self, tensors: Iterable[Tensor]) -> None:
+        # Ranks with different seeds draw different adapters and heads.
+        for tensor in tensors:
+            tensor.data = tensor.data.to(self.device).contiguous()
+            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over all ranks, on the CPU."""
+        values = values.to(self.device)
+        dist.all_reduce(values)
+        return values.cpu()
+
+    def over_shards(self, number: float) -> float:
+        """The sum over one replica's ranks. All replicas take part, so that none can decide differently."""
+        return float(self.sum(torch.tensor(number, dtype=torch.float64))) / len(self.ranks)
+
+    @contextmanager
+    def passes(self, media: bool) -> Iterator[None]:
+        """Around all passes over one batch. If it has `layers`, every rank must make equally many."""
+        if self._inside:
+            raise ValueError("The learner cannot run inside `gathered(policy)`. Call it after that block.")
+        root, training = self._root, torch.is_grad_enabled()
+        with ExitStack() as stack:
+            stack.callback(root.reshard)
+            root.set_requires_gradient_sync(False, recurse=False)
+            root.set_reshard_after_backward(False, recurse=False)
+            root(lambda: None)
+            if training and media and self.layers:
+                stack.enter_context(self.layers[0].register_forward_pre_hook(_track, prepend=True, with_kwargs=True))
+            yield
+            if training:
+                in_layers = {id(p) for layer in self.layers for p in layer.parameters()}
+                _fill_gradients([p for p in self._policy.parameters() if id(p) not in in_layers])
+                root.set_requires_gradient_sync(True, recurse=False)
+                root(lambda: torch.zeros((), device=self.device, requires_grad=True).clone()).backward()
+
+    def run(self, compute: Callable[[], Tensor | None], last: bool) -> None:
+        """One pass: `compute` gives its loss, or None."""
+        for layer in self.layers:
+            # Replicas, which the slow network separates, add their sums up only once.
+            layer.set_requires_all_reduce(last or self.offload)
+        loss = self._root(compute)
+        if loss is not None and loss.requires_grad:
+            loss.backward()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        if self._inside:
+            yield
+            return
+        lockstep = bool(self.layers) and any(all_gather(not self._fits() if self.lockstep is None else self.lockstep))
+        with torch.no_grad(), together(), ExitStack() as stack:
+            self._inside = True
+            stack.callback(setattr, self, "_inside", False)
+            stack.callback(self._root.reshard)
+            self._root(lambda: None)
+            if lockstep:
+                stack.enter_context(self._in_lockstep())
+            for layer in () if lockstep else self.layers:
+                layer.set_reshard_after_forward(False)
+                stack.callback(layer.set_reshard_after_forward, True)
+                layer.unshard()
+                stack.callback(layer.reshard)
+            yield
+
+    def _fits(self) -> bool:
+        if self.device.type != "cuda":
+            return True
+        needed = sum(p.numel() * (self._dtype or p.dtype).itemsize for p in self._policy.parameters())
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return 2 * needed <= torch.cuda.mem_get_info(self.device)[0] + cached  # as much again for keys and values
+
+    @contextmanager
+    def _in_lockstep(self) -> Iterator[None]:
+        """Each call of the decoder is announced. A rank that has finished lends its shards until all have."""
+        owed: list[Any] = []  # the layers that the current round has still to gather
+
+        def anyone_calls(calling: bool) -> bool:
+            for layer in owed:
+                layer.unshard()
+                layer.reshard()
+            owed[:] = self.layers
+            return bool(self.sum(torch.tensor(int(calling))))
+
+        def enter(layer: nn.Module, inputs: Any) -> None:
+            if layer is self.layers[0]:
+                anyone_calls(True)
+            owed.remove(layer)
+
+        with ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
+            try:
+                yield
+            finally:
+                for layer in self.layers:
+                    layer.reshard()  # one that failed midway is still whole
+                while anyone_calls(False):
+                    pass
+
+    @contextmanager
+    def unsharded(self, host: bool) -> Iterator[None]:
+        copies = {}
+        for parameter in self._policy.parameters():
+            full = whole(parameter)
+            full = full.to(("meta" if rank() else "cpu") if host else self.device, copy=True)
+            copies[id(parameter)] = nn.Parameter(full, parameter.requires_grad)
+        with ExitStack() as stack:
+            for holder, name, parameter in list(slots(self._policy)):
+                holder[name] = copies[id(parameter)]
+                stack.callback(holder.__setitem__, name, parameter)
+            for bare in self._bare:
+                stack.enter_context(bare.restored())
+            yield
+
+
+class _Bare:
+    """What sharding adds to a module, so that it can be taken off for a while: a class, attributes and hooks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._class = module, type(module)
+        self._names, self._hooks = set(vars(module)), self._hook_ids()
+
+    def _hook_ids(self) -> set[int]:
+        return {key for hooks in vars(self._module).values() if isinstance(hooks, OrderedDict) for key in hooks}
+
+    def note_changes(self) -> _Bare:
+        self._names, self._hooks = set(vars(self._module)) - self._names, self._hook_ids() - self._hooks
+        return self
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        attributes, sharded_class = vars(self._module), type(self._module)
+        taken = {name: attributes.pop(name) for name in self._names}
+        for name, hooks in list(attributes.items()):
+            if isinstance(hooks, OrderedDict) and not self._hooks.isdisjoint(hooks):
+                taken[name] = hooks
+                attributes[name] = OrderedDict(item for item in hooks.items() if item[0] not in self._hooks)
+        self._module.__class__ = self._class
+        try:
+            yield
+        finally:
+            self._module.__class__ = sharded_class
+            attributes.update(taken)
+
+
+def _fill_gradients(parameters: list[nn.Parameter]) -> None:
+    """FSDP2 reduces only the gradients that exist, and ranks that differ in those would send unlike buffers."""
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad = parameter.new_zeros(parameter.shape)
+
+
+def _reach_all_weights(layer: nn.Module, inputs: Any, output: Any) -> None:
+    # An expert that no token chose gets no gradient. The zeros wait for the way back, to exist for one layer at a time.
+    hidden, parameters = output if isinstance(output, Tensor) else output[0], list(layer.parameters())
+    if hidden.requires_grad:
+        hidden.register_hook(lambda _: _fill_gradients(parameters))
+
+
+def _track(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A rank with an image goes back through all layers to reach the tower, so a rank with none must as well."""
+
+    def tracked(hidden: Tensor) -> Tensor:
+        return hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+
+    if args:
+        return (tracked(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": tracked(kwargs["hidden_states"])}
+
+
+def _as_its_weight(norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    # On a CPU, layer_norm refuses fp32 states with half-precision weights.
+    return inputs[0].to(norm.weight.dtype)  # type: ignore[arg-type]

@@ -1,0 +1,97 @@
+"""Dealing rows out to ranks, so that each computes about as many tokens and few prefixes are computed twice."""
+
+import heapq
+from bisect import bisect_left
+from itertools import pairwise
+
+import numpy as np
+
+from sapwood.distributed.union import MEDIA_NAME
+from sapwood.plan import Forest
+from sapwood.rollouts import Rollouts
+
+# Subtrees are cut no finer once the busiest rank is this close to the best that any deal could do.
+_GOOD_ENOUGH = 1.03
+
+
+def needed_lengths(batch: Rollouts, rows: np.ndarray) -> np.ndarray:
+    """Each row's tokens, up to the last that predicts a scored one."""
+    prompts = np.array([len(prompt) for prompt in batch.column("prompt")], dtype=np.int64)
+    return prompts[rows] + batch.scored_positions[np.cumsum(batch.scored_counts)[rows] - 1]
+
+
+def deal_rows(batch: Rollouts, rows: np.ndarray, hands: int, sharing: bool) -> list[np.ndarray]:
+    """`rows` (numbers, each with a scored token) in `hands` parts, of which some may be empty."""
+    if hands == 1 or not len(rows):
+        return [rows] * hands
+    prompts, responses = batch.column("prompt"), batch.column("response")
+    lengths = needed_lengths(batch, rows)
+    sequences = [np.concatenate([prompts[row], responses[row]])[:n] for row, n in zip(rows, lengths, strict=True)]
+    kinds = np.unique(batch.column(MEDIA_NAME, ""), return_inverse=True)[1][rows] if sharing else rows
+    forest = Forest(sequences, kinds)
+    return [np.sort(rows[forest.order[places]]) for places in _deal(forest, hands)]
+
+
+def _deal(forest: Forest, hands: int) -> list[np.ndarray]:
+    count = len(forest.order)
+    trunk = int(forest.shared[1:].min(initial=forest.lengths[0]))  # every hand must compute it
+    fair = (forest.nodes(0, count) - trunk) / hands
+    deals = []
+    for largest in (fair, fair / 2, fair / 4, fair / 8):
+        deals.append(_largest_first(forest, _subtrees(forest, trunk + largest), trunk, hands))
+        if max(_tokens(forest, places) for places in deals[-1]) <= _GOOD_ENOUGH * (trunk + fair):
+            return deals[-1]
+
+    def cost(deal: list[np.ndarray]) -> float:
+        loads = [_tokens(forest, places) for places in deal]
+        return max(loads) + sum(loads) / hands  # time, and tokens computed twice
+
+    return min([*deals, _in_order(forest, hands)], key=cost)
+
+
+def _tokens(forest: Forest, places: np.ndarray) -> int:
+    """The size of the tree of these sorted rows."""
+    if not len(places):
+        return 0
+    common = np.minimum.reduceat(forest.shared[: places[-1] + 1], places[:-1] + 1)
+    return int(forest.lengths[places].sum() - common.sum())
+
+
+def _subtrees(forest: Forest, most: float) -> list[tuple[int, int]]:
+    """The sorted rows as ranges: the largest whole subtrees of at most `most` tokens, or single paths."""
+    found, waiting = [], [(0, len(forest.order))]
+    while waiting:
+        low, high = waiting.pop()
+        if forest.nodes(low, high) <= max(most, forest.lengths[low:high].max()):
+            found.append((low, high))
+        else:
+            shared = forest.shared[low + 1 : high]
+            waiting += pairwise([low, *(low + 1 + np.flatnonzero(shared == shared.min())).tolist(), high])
+    return found
+
+
+def _largest_first(forest: Forest, subtrees: list[tuple[int, int]], trunk: int, hands: int) -> list[np.ndarray]:
+    loads = [(0, hand) for hand in range(hands)]
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    for size, low, high in sorted(((forest.nodes(*ends) - trunk, *ends) for ends in subtrees), reverse=True):
+        load, hand = loads[0]
+        heapq.heapreplace(loads, (load + size, hand))
+        dealt[hand] += range(low, high)
+    return [np.array(sorted(places), dtype=np.int64) for places in dealt]
+
+
+def _in_order(forest: Forest, hands: int) -> list[np.ndarray]:
+    """The most even runs of sorted rows. They cut at most one subtree between two hands, however large it is."""
+    count = len(forest.order)
+    before = np.concatenate([[0], np.cumsum(forest.lengths - forest.shared)])
+
+    def edges(most: int) -> list[int]:
+        found = [0]
+        while len(found) <= hands:
+            at = found[-1]
+            reach = before[at] - forest.shared[min(at, count - 1)] + most
+            found.append(max(at, int(np.searchsorted(before, reach, side="right")) - 1))
+        return found
+
+    least = bisect_left(range(before[-1] + 1), True, lo=forest.lengths.max(), key=lambda most: edges(most)[-1] == count)
+    return [np.arange(low, high) for low, high in pairwise(edges(least))]
