@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint peers
 
 quickstart: .venv/.core
 	$(BIN)/sapwood train lookup
@@ -14,6 +14,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# TRL and verl for the benchmarks, without their GPU dependencies, on this environment's torch and transformers.
+peers: .venv/.dev
+	$(BIN)/pip install -q accelerate requests
+	$(BIN)/pip install -q --no-deps --upgrade --target .peers trl==1.20.0 verl==0.9.1 ray hydra-core omegaconf \
+		antlr4-python3-runtime==4.9.3 codetiming einops cachetools torchdata orjson msgpack protobuf uvloop
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv

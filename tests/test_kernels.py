@@ -1,13 +1,14 @@
 """Attention and the head against their plain definitions: values and gradients, portable and C++."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_rows
+from support import assert_matches_reference, random_rows, tiny_learner, tiny_model
 
 import sapwood as sw
 from sapwood.kernels import products
@@ -209,3 +210,18 @@ def test_without_a_compiler_there_is_one_warning_and_no_library(monkeypatch, cap
     monkeypatch.delenv("SAPWOOD_CPU_KERNELS", raising=False)
     assert library.library.__wrapped__() is None
     assert caplog.text.count("C++ compiler") == 1
+
+
+@needs_compiler
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_the_kernels_are_right_with_narrower_vectors(flag, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_FLAGS", [*library._FLAGS, flag])
+    narrow = library.library.__wrapped__()
+    assert narrow is not None
+    monkeypatch.setattr(library, "library", lambda: narrow)
+    monkeypatch.setattr(library, "_kernel", library._kernel.__wrapped__)
+    model = tiny_model("mistral", sliding_window=50, head_dim=38, intermediate_size=37)
+    batch = sw.Rollouts.from_rows(random_rows(2, 8, 60))
+    assert_matches_reference(tiny_learner(model, max_tokens=150), batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())

@@ -1,14 +1,14 @@
 """Faster equivalents of a model's common layers, in place only while sapwood runs it.
 
-A layer is recognised by its code: most families' norm, MLP and rotary functions compile to the very instructions
-of Llama's. Whatever differs by one instruction keeps its own.
+A layer is recognised by its code: most families' norms and MLPs compile to the very instructions of Llama's.
+Whatever differs by one instruction keeps its own.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from inspect import unwrap
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama as llama
 
+from sapwood.kernels import gpu
 from sapwood.kernels.cpu import layers
 from sapwood.kernels.cpu.library import takes
 from sapwood.kernels.head import Head
@@ -35,6 +36,8 @@ class FusedLayers:
         self.in_place = True
         self._copies: dict[tuple[Tensor, torch.dtype], Tensor] | None = None
         self._read: Tensor | None = None
+        blocks = (x for x in model.modules() if _same_code(type(x).forward, llama.LlamaDecoderLayer.forward))
+        self._before_products = {norm for x in blocks for norm in (x.input_layernorm, x.post_attention_layernorm)}
 
     @contextmanager
     def installed(self, dtype: torch.dtype | None, checkpointing: bool) -> Iterator[None]:
@@ -46,9 +49,8 @@ class FusedLayers:
                 if "forward" not in vars(module) and (forward := self._faster(module)):
                     stack.enter_context(replaced(module, "forward", partial(forward, module)))
             for source in {sys.modules.get(type(module).__module__) for module in modules}:
-                if all(_same_code(getattr(source, name, None), own) for name, own in _ROTARY.items()):
-                    rotary = partial(_rotary, vars(source)["apply_rotary_pos_emb"])
-                    stack.enter_context(replaced(source, "apply_rotary_pos_emb", rotary))
+                if (own := getattr(source, "apply_rotary_pos_emb", None)) and _rotates_halves(own):
+                    stack.enter_context(replaced(source, "apply_rotary_pos_emb", partial(_rotary, own)))
             # Checkpointing would call the last MLP again when `reading` has ended.
             if not checkpointing and (mlp := self._last_mlp()):
                 stack.enter_context(replaced(mlp, "forward", partial(self._where_read, mlp.forward)))
@@ -71,7 +73,7 @@ class FusedLayers:
         if type(module) is nn.Embedding and not (module.max_norm or module.sparse or module.scale_grad_by_freq):
             return self._embedding
         if _same_code(type(module).forward, llama.LlamaRMSNorm.forward):
-            return _rms_norm
+            return partial(_rms_norm, feeds_products=module in self._before_products)
         if _same_code(type(module).forward, llama.LlamaMLP.forward) and type(module.act_fn) in _SILU:
             return self._mlp if all(map(_is_bare, (module.gate_proj, module.up_proj, module.down_proj))) else None
         return None
@@ -113,13 +115,26 @@ class FusedLayers:
 
     def _mlp(self, module: Any, x: Tensor) -> Tensor:
         dtype = _product_dtype(x, module.gate_proj.weight)
+        if dtype is not None and gpu.takes(x):
+            x = x.to(dtype)
+            gates, ups = module.gate_proj(x), module.up_proj(x)
+            swiglu = gpu.swiglu_for(gates)
+            return module.down_proj(swiglu(gates, ups) if swiglu else module.act_fn(gates) * ups)
         if dtype not in (torch.float32, torch.bfloat16) or not takes(x):
             return type(module).forward(module, x)
         parts = module.gate_proj, module.up_proj, module.down_proj
         return layers.gated_mlp(x, *(self._weight(part.weight, dtype) for part in parts))
 
 
-_ROTARY = {"apply_rotary_pos_emb": llama.apply_rotary_pos_emb, "rotate_half": llama.rotate_half}
+@lru_cache(maxsize=64)
+def _rotates_halves(rotary: Callable[..., Any]) -> bool:
+    """transformers wraps this function out of sight, but it is linear and has no state, so one trial tells."""
+    q, k, cos, sin = torch.arange(96.0, device="cpu").square().sin().view(4, 1, 1, 3, 8)
+    try:
+        pairs = zip(rotary(q, k, cos[0], sin[0]), llama.apply_rotary_pos_emb(q, k, cos[0], sin[0]), strict=True)
+        return all(torch.equal(got, want) for got, want in pairs)
+    except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
+        return False
 
 
 def _same_code(function: Any, other: Any) -> bool:
@@ -146,7 +161,12 @@ def _product_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     return x.dtype if x.dtype == weight.dtype else None
 
 
-def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+def _rms_norm(module: Any, hidden_states: Tensor, *, feeds_products: bool) -> Tensor:
+    if gpu.takes(hidden_states):
+        # Matrix products would each round the result to their own dtype, in a sweep and a copy of their own.
+        dtype = (feeds_products and _product_dtype(hidden_states, module.weight)) or hidden_states.dtype
+        if kernel := gpu.rms_norm_for(hidden_states, module.weight, dtype):
+            return kernel(hidden_states, module.weight, module.variance_epsilon, dtype)
     if takes(hidden_states, module.weight) and module.weight.shape == hidden_states.shape[-1:]:
         return layers.rms_norm(hidden_states, module.weight, module.variance_epsilon)
     return type(module).forward(module, hidden_states)
@@ -154,6 +174,10 @@ def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
 
 def _rotary(own: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
     one_row = q.ndim == 4 and len(q) == 1 and cos.shape == sin.shape == (1, *q.shape[2:]) and q.shape[3] % 2 == 0
-    if more or named or not one_row or cos.requires_grad or not takes(q, k, cos):
-        return own(q, k, cos, sin, *more, **named)
-    return tuple(layers.rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1)[None] for x in (q, k))
+    if not (more or named or cos.requires_grad) and one_row:
+        rows = [x.squeeze(0).transpose(0, 1) for x in (q, k)]
+        first, second = (gpu.rotate_for(x, cos) or (layers.rotate if takes(x, cos) else None) for x in rows)
+        if first and second:
+            turned = first(rows[0], cos[0], sin[0]), second(rows[1], cos[0], sin[0])
+            return tuple(x.transpose(0, 1)[None] for x in turned)
+    return own(q, k, cos, sin, *more, **named)

@@ -6,15 +6,20 @@ R is the number of rows. "Flat" arrays run over all response tokens, row after r
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, wraps
 from os import PathLike
 from typing import Any, overload
 
 import numpy as np
 import torch
 
-from sapwood.rollouts.columns import as_array, clean_row, plain
+from sapwood.rollouts.columns import as_array, clean_row, frozen, plain
+
+
+def _derived(compute: Callable[[Any], np.ndarray]) -> cached_property[np.ndarray]:
+    """An array that is worked out once, and that no caller can then change."""
+    return cached_property(wraps(compute)(lambda batch: frozen(compute(batch))))
 
 
 class Rollouts:
@@ -130,28 +135,28 @@ class Rollouts:
         """[R] bool: whether each row has a value in this column."""
         return np.array([row.get(name) is not None for row in self._rows], dtype=bool)
 
-    @cached_property
+    @_derived
     def lengths(self) -> np.ndarray:
         """[R] response lengths."""
         return np.array([len(row["response"]) for row in self._rows], dtype=np.int64)
 
-    @cached_property
+    @_derived
     def mask(self) -> np.ndarray:
         """Flat bool: the scored tokens."""
         masks = [row["mask"] if "mask" in row else np.ones(len(row["response"]), bool) for row in self._rows]
         return np.concatenate([np.zeros(0, bool), *masks])
 
-    @cached_property
+    @_derived
     def scored_rows(self) -> np.ndarray:
         """[N] the row of each scored token. Everything per scored token is in this order."""
         return np.repeat(np.arange(len(self)), self.lengths)[self.mask]
 
-    @cached_property
+    @_derived
     def scored_positions(self) -> np.ndarray:
         """[N] each scored token's index in its response."""
         return np.flatnonzero(self.mask) - (np.cumsum(self.lengths) - self.lengths)[self.scored_rows]
 
-    @cached_property
+    @_derived
     def scored_counts(self) -> np.ndarray:
         """[R] scored tokens in each row."""
         return np.bincount(self.scored_rows, minlength=len(self))
@@ -179,7 +184,7 @@ class Rollouts:
         flat[self.mask] = scored
         return self.split(flat)
 
-    @cached_property
+    @_derived
     def groups(self) -> np.ndarray:
         """[R] groups, numbered from 0 as they appear. A row with no `group` goes by its episode."""
         return _numbered(
@@ -187,7 +192,7 @@ class Rollouts:
             for index, row in enumerate(self._rows)
         )
 
-    @cached_property
+    @_derived
     def episodes(self) -> np.ndarray:
         """[R] episodes, numbered from 0 as they appear. A row with no `episode` is one of its own."""
         return _numbered((row.get("group"), self._episode(index)) for index, row in enumerate(self._rows))
@@ -196,7 +201,7 @@ class Rollouts:
         episode = self._rows[index].get("episode")
         return (index,) if episode is None else episode
 
-    @cached_property
+    @_derived
     def fingerprints(self) -> np.ndarray:
         """[R] uint64 hashes of each row's tokens: a way to order rows that ignores where they came from."""
         digests = (

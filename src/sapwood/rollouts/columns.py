@@ -52,7 +52,7 @@ def as_array(value: Any) -> np.ndarray:
     return array
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
+def frozen(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array
 
@@ -61,7 +61,7 @@ def _token_ids(value: Any, row: dict[str, Any]) -> np.ndarray:
     ids = as_array(value)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"must be a flat list of integer token ids, not {ids.dtype} of shape {list(ids.shape)}")
-    return _frozen(ids.astype(np.int64, copy=False))
+    return frozen(ids.astype(np.int64, copy=False))
 
 
 def _prompt(value: Any, row: dict[str, Any]) -> np.ndarray:
@@ -86,7 +86,7 @@ def _mask(value: Any, row: dict[str, Any]) -> np.ndarray:
     mask = _one_per_token(as_array(value), row)
     if mask.dtype != bool and ((mask != 0) & (mask != 1)).any():
         raise ValueError("must hold only 0 and 1")
-    return _frozen(mask.astype(bool))
+    return frozen(mask.astype(bool))
 
 
 def _per_token(value: Any, row: dict[str, Any]) -> np.ndarray:
@@ -94,7 +94,7 @@ def _per_token(value: Any, row: dict[str, Any]) -> np.ndarray:
     bad = ~np.isfinite(array) & row.get("mask", True)
     if bad.any():
         raise ValueError(f"is {array[bad][0]} at scored token {bad.argmax()}. Fix the value or mask the token")
-    return _frozen(array)
+    return frozen(array)
 
 
 def _per_row_or_token(value: Any, row: dict[str, Any]) -> float | np.ndarray:
@@ -159,7 +159,7 @@ def _media(value: Any, row: dict[str, Any]) -> dict[str, torch.Tensor] | None:
 
 def _own(value: Any, row: dict[str, Any]) -> Any:
     if isinstance(value, np.ndarray):
-        return _frozen(value.copy())
+        return frozen(value.copy())
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
