@@ -1,4 +1,11 @@
+import os
+
+import torch
 from hypothesis import HealthCheck, settings
+
+# For tests/gpu. Triton reads this when it is first imported, which transformers may do before they are collected.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "sapwood", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

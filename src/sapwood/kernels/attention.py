@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels import gpu
 from sapwood.kernels.cpu.attention import cpu_attention
 from sapwood.kernels.cpu.library import takes
+from sapwood.kernels.upload import upload
 from sapwood.plan import RangeMask
 
 # Queries in a block. Larger blocks make better products, but waste more on the half of the diagonal that is hidden.
@@ -32,7 +34,10 @@ def range_attention(
     sinks: Tensor | None = None,  # [H] a logit that joins each softmax and has no value
 ) -> Tensor:  # [N, H, Dv], in the value's dtype
     kernel = cpu_attention if takes(query, key, value) else portable_attention
-    return kernel(query, key, value, mask, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks)
+    settings: dict[str, Any] = {"scale": scale, "window": window, "soft_cap": soft_cap, "sinks": sinks}
+    return (gpu.attention_for(query, key, value, settings, portable_attention) or kernel)(
+        query, key, value, mask, **settings
+    )
 
 
 def portable_attention(
@@ -97,9 +102,9 @@ def _schedule(mask: RangeMask, window: int | None, device: torch.device) -> list
         blocks.append(
             _Block(
                 slice(first - mask.first_query, last - mask.first_query),
-                slice(keys[0], keys[-1] + 1) if contiguous else torch.from_numpy(keys).to(device, non_blocking=True),
+                slice(keys[0], keys[-1] + 1) if contiguous else upload(torch.from_numpy(keys), device),
                 first_hidden,
-                torch.from_numpy(np.where(visible, np.float32(0), -np.inf)[:, None]).to(device, non_blocking=True),
+                upload(torch.from_numpy(np.where(visible, np.float32(0), -np.inf)[:, None]), device),
             )
         )
     return blocks

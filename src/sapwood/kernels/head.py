@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels import gpu
 from sapwood.kernels.cpu.softmax import CpuSoftmax, suits
 from sapwood.kernels.linear import Weight, running_gradient
 from sapwood.kernels.products import add_product, product
 from sapwood.kernels.softmax import Shaping, Softmax
+from sapwood.kernels.upload import upload
 
 Scores = dict[str, Tensor]
 # From a range of targets and their scores to the gradients of their log-probs and entropies.
@@ -112,9 +114,7 @@ def _sweep(
     most = chunk_tokens or max(1, _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_CHUNK_ELSEWHERE) // vocabulary)
     edges = np.linspace(0, len(hidden), max(1, -(-len(hidden) // most)) + 1).round().astype(int).tolist()
     target_edges = np.searchsorted(targets.sources, edges).tolist()
-    sources, ids, temperature = (
-        torch.tensor(x).to(device, non_blocking=True) for x in (targets.sources, targets.ids, targets.temperature)
-    )
+    sources, ids, temperature = (upload(x, device) for x in (targets.sources, targets.ids, targets.temperature))
     tempered = (targets.temperature != 1).any()
     # Sums over chunks stay in fp32: in bf16 they stop growing after 256 equal terms.
     in_place = head.prepared is not None and head.prepared.in_place
@@ -134,14 +134,14 @@ def _sweep(
             raw = buffer[: len(states)]
             raw = raw.copy_(states) if weight is None else product(states, weight.T, out=raw)
             heat = temperature[rows] if tempered else None
-            kernel = CpuSoftmax if suits(raw, head.shaping) else Softmax
+            kernel = gpu.softmax_for(raw, head.shaping) or (CpuSoftmax if suits(raw, head.shaping) else Softmax)
             softmax = kernel(raw, head.shaping, heat, sources[part] - rows.start, ids[part], wanted)
             parts.append(softmax.scores)
             if upstream is None:
                 continue
             d_raw = softmax.gradient(*upstream(part, softmax.scores))
             if d_bias is not None:
-                d_bias += d_raw.sum(0)
+                d_bias += d_raw.sum(0, dtype=wide)
             d_raw = d_raw if d_raw.dtype == dtype else raw.copy_(d_raw)
             if d_hidden is not None:
                 d_hidden[rows] = d_raw if weight is None else product(d_raw, weight)

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from sapwood.kernels import gpu
 from sapwood.kernels.cpu.library import call, takes
 
 # oneDNN builds code for each new shape, which only a large product repays.
@@ -34,6 +35,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += a @ b`, where `total` may be wider than the factors."""
     if total.dtype == a.dtype and not _through_onednn(a, b):
         total.addmm_(a, b)
+    elif kernel := gpu.add_product_for(total, a):
+        kernel(total, a, b)
     elif total.dtype == torch.float32 and total.is_contiguous() and takes(a, b):
         call("accumulate", a.dtype, *total.shape, product(a, b).view(total.shape), total)
     else:

@@ -1,0 +1,144 @@
+"""`range_attention` through the Triton kernels. Shapes are named as in `sapwood.kernels.attention`."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sapwood.kernels.gpu import attention_kernels as kernels
+from sapwood.kernels.gpu import schedule
+from sapwood.kernels.gpu.functions import dense
+from sapwood.kernels.gpu.tiles import Tile, Tiles
+from sapwood.kernels.upload import upload
+from sapwood.plan import RangeMask
+
+_LOG2_E = math.log2(math.e)
+_ADDED_AT_ONCE = 1024
+
+
+def triton_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: RangeMask,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    dtype: torch.dtype,  # of the products' factors; their sums and the softmax are fp32
+    tiles: Tiles,
+) -> Tensor:
+    # The kernels check no bounds on whole tiles, so a mask that is not these tensors' would read past their ends.
+    sizes = len(mask.end) - mask.first_query, len(mask.end), len(mask.end)
+    if (len(query), len(key), len(value)) != sizes or query.shape[1] % key.shape[1] or query.shape[2] != key.shape[2]:
+        raise ValueError(
+            f"Queries {list(query.shape)}, keys {list(key.shape)} and values {list(value.shape)} do not fit each "
+            f"other, or a mask of {sizes[0]} queries and {sizes[1]} keys."
+        )
+    inputs = (dense(x, dtype) for x in (query, key, value))
+    sinks = None if sinks is None else dense(sinks, torch.float32)
+    return _Attention.apply(*inputs, sinks, _Call(mask, scale, window, soft_cap, tiles, query.device)).to(value.dtype)
+
+
+@dataclass(frozen=True)
+class _Call:
+    mask: RangeMask
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    tiles: Tiles
+    device: torch.device
+
+    def by_queries(self, tile: Tile) -> list[Tensor]:
+        return self._on_device(schedule.by_queries, tile.queries, tile.keys)
+
+    def by_keys(self, tile: Tile, heads: int) -> list[Tensor]:
+        return self._on_device(schedule.by_keys, tile.queries, tile.keys, heads)
+
+    def _on_device(self, build: Callable[..., Iterable[np.ndarray]], *settings: Hashable) -> list[Tensor]:
+        """Built and sent once for all layers."""
+        return self.mask.derive(
+            (build, self.window, self.device, *settings),
+            lambda: [upload(x.astype(np.int32), self.device) for x in build(self.mask, self.window, *settings)],
+        )
+
+    def launch(
+        self, kernel: Any, tile: Tile, heads: int, plan: list[Tensor], inputs: tuple[Tensor, ...], *own: Any
+    ) -> None:
+        """Runs a program for each head and row of the plan's work. `own` are the kernel's leading arguments."""
+        (query, key, value), (work, visits, _) = inputs, plan
+        padded = (max(16, triton.next_power_of_2(x.shape[2])) for x in (key, value))
+        kernel[(len(work) * heads,)](
+            *own,
+            *inputs,
+            work,
+            visits,
+            *self._on_device(schedule.limits),
+            len(query),
+            len(key),
+            float(self.scale / (self.soft_cap or 1)),
+            float((self.soft_cap or self.scale) * _LOG2_E),
+            query.shape[1],
+            key.shape[1],
+            key.shape[2],
+            value.shape[2],
+            *padded,
+            CAPPED=self.soft_cap is not None,
+            WINDOWED=self.window is not None,
+            BQ=tile.queries,
+            BK=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=True,
+        )
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
+        (n_queries, heads, _), tile = query.shape, call.tiles.forward
+        output = query.new_empty(n_queries, heads, value.shape[2])
+        log_totals = query.new_empty(heads, n_queries + -n_queries % schedule.PADDING, dtype=torch.float32)
+        with torch.cuda.device_of(query):
+            plan = call.by_queries(tile)
+            call.launch(kernels.forward, tile, heads, plan, (query, key, value), output, log_totals, sinks)
+        ctx.save_for_backward(query, key, value, sinks, output, log_totals)
+        ctx.call = call
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, output, log_totals = ctx.saved_tensors
+        call, inputs, heads, key_heads = ctx.call, (query, key, value), query.shape[1], key.shape[1]
+        d_output, scale = dense(d_output, output.dtype), float(call.scale)
+        d_query, d_key, d_value, means = (torch.empty_like(x) for x in (*inputs, log_totals))
+        with torch.cuda.device_of(query):
+            tile = call.tiles.backward_queries
+            own = d_query, means, d_output, output, log_totals, scale
+            call.launch(kernels.backward_queries, tile, heads, call.by_queries(tile), inputs, *own)
+
+            tile = call.tiles.backward_keys
+            work, _, shared = plan = call.by_keys(tile, key_heads)
+            # Each block has one program, and one more for each further part.
+            slots = len(work) - triton.cdiv(len(key), tile.keys) + len(shared)
+            parts = [x.new_empty(slots, tile.keys, *x.shape[1:], dtype=torch.float32) for x in (key, value)]
+            own = d_key, d_value, *parts, means, d_output, log_totals, scale
+            call.launch(kernels.backward_keys, tile, key_heads, plan, inputs, *own)
+            for total, part in zip((d_key, d_value), parts, strict=True) if slots else ():
+                row = math.prod(total.shape[1:])
+                grid = len(shared), triton.cdiv(tile.keys * row, _ADDED_AT_ONCE)
+                sizes = len(key), row, tile.keys, _ADDED_AT_ONCE
+                kernels.add_parts[grid](total, part, shared, *sizes, enable_fp_fusion=True)
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            drained = (sinks[:, None] * _LOG2_E - log_totals[:, : len(query)]).exp2()
+            d_sinks = -(drained * means[:, : len(query)]).sum(1)
+        return d_query, d_key, d_value, d_sinks, None

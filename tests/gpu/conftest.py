@@ -1,0 +1,87 @@
+"""These tests run on a GPU if there is one, and otherwise on the CPU, through Triton's interpreter.
+
+They need only torch, Triton, transformers and pytest, so they import nothing from the folder above.
+"""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from sapwood.kernels import gpu
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Where the Triton kernels run. A test fails if one of them gives way to the portable path."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        device = request.getfixturevalue("cuda")
+        if not gpu.takes(torch.zeros(1, device=device)):
+            pytest.skip("the kernels are switched off, or not for this GPU")
+    else:
+        device = torch.device("cpu")
+        monkeypatch.setattr(gpu, "_architecture", lambda device: 90)
+        _teach_the_interpreter_bf16(monkeypatch)
+        _hurry_the_interpreter(monkeypatch)
+    # The interpreter is numpy, which would warn of each overflow in a place that a mask then hides.
+    with np.errstate(all="ignore"):
+        yield device
+    assert not [key for key, kernel in gpu.verdicts.items() if kernel is None]
+
+
+@pytest.fixture
+def untried(device, monkeypatch):
+    """The verdicts of a process in which no kernel has been used yet. Here a kernel may fail."""
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "verdicts", {})
+        yield gpu.verdicts
+
+
+def _teach_the_interpreter_bf16(monkeypatch):
+    """It keeps bf16 as bits: it would multiply those as integers, and it truncates where a GPU rounds."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def wide(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounding_cast(builder, x, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(builder, wide(x), dtype)
+        return TensorHandle(torch.tensor(wide(x).data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda self, a, b, *more: dot(self, wide(a), wide(b), *more))
+
+
+def _hurry_the_interpreter(monkeypatch):
+    """It prepares overflow assertions that it never runs, and sets the language up again at each helper's call."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    monkeypatch.setattr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
+    call, called = InterpretedFunction.__call__, set()
+
+    def quick_call(function, *arguments, **settings):
+        if function in called:
+            return function.rewrite()(*arguments, **settings)
+        called.add(function)
+        return call(function, *arguments, **settings)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", quick_call)

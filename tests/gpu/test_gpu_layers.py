@@ -1,0 +1,57 @@
+"""The norm, MLP and rotary kernels against transformers' own layers in float64."""
+
+import pytest
+import torch
+from gpu_support import DTYPES, TOLERANCE, error
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+pytest.importorskip("triton")
+
+from sapwood.kernels.gpu import layers
+
+
+def assert_exact(device, kernel, plain, *inputs):
+    got, want = ([x.to(to, copy=True).requires_grad_() for x in inputs] for to in (device, torch.float64))
+    output, expected = kernel(*got), plain(*want)
+    upstream = torch.randn(output.shape[::-1]).to(output.dtype).permute(*reversed(range(output.ndim)))
+    output.backward(upstream.to(device))
+    expected.backward(upstream.double())
+    assert error(output, expected) <= TOLERANCE[output.dtype]
+    for ours, theirs in zip(got, want, strict=True):
+        assert error(ours.grad, theirs.grad) <= TOLERANCE[ours.dtype]
+
+
+@pytest.fixture(params=DTYPES)
+def dtype(request):
+    torch.manual_seed(0)
+    return DTYPES[request.param]
+
+
+@pytest.mark.parametrize("shape", [(1, 23, 3, 128), (5, 576), (3, 5120)], ids=str)
+def test_rms_norm(device, dtype, shape, monkeypatch):
+    monkeypatch.setattr(layers, "_NORM_PROGRAMS", 2)
+    assert_exact(
+        device,
+        lambda x, weight: layers.rms_norm(x, weight, 0.01, dtype),
+        lambda x, weight: weight * x / (x.square().mean(-1, keepdim=True) + 0.01).sqrt(),
+        torch.randn(shape).to(dtype if len(shape) == 4 else torch.float32),
+        torch.randn(shape[-1]),
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 50), (2, 2500)], ids=str)
+def test_swiglu(device, dtype, shape):
+    gates, ups = (3 * torch.randn(2, *shape)).to(dtype)
+    gates.view(-1)[:2] = torch.tensor([-200, 200])
+    assert_exact(device, layers.swiglu, lambda gates, ups: gates * gates.sigmoid() * ups, gates, ups)
+
+
+@pytest.mark.parametrize("shape", [(21, 3, 128), (7, 2, 10)], ids=str)
+def test_rotate(device, dtype, shape):
+    cos, sin = torch.randn(2, shape[0], shape[2])
+    assert_exact(
+        device,
+        lambda x: layers.rotate(x, cos.to(device), sin.to(device)),
+        lambda x: apply_rotary_pos_emb(x, x, cos, sin)[0],
+        torch.randn(shape).to(dtype),
+    )
