@@ -3,7 +3,9 @@
 It shares no code with the planner, the kernels or the learner. Tests and `verify` compare those with it.
 """
 
+import inspect
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,19 +22,53 @@ def score(model: Any, batch: Rollouts, value_head: Any = None) -> list[dict[str,
     return [_score_row(model, row, value_head) for row in batch]
 
 
-def _score_row(model: Any, row: Row, value_head: Any) -> dict[str, Tensor]:
-    ids = torch.tensor([row["prompt"] + row["response"]], device=model.device)
-    predicting = slice(len(row["prompt"]) - 1, -1)
+def _forward(model: Any, row: Row) -> tuple[Tensor, Tensor | None]:
+    """The row's [L, V] logits, and the output layer's input."""
+    ids, start = torch.tensor([row["prompt"] + row["response"]], device=model.device), len(row["prompt"])
+    if "dynamic" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
+        model(input_ids=ids[:, :1], use_cache=False)  # it remembers the longest row so far, until it sees a short one
+    inputs: dict[str, Tensor] = {"input_ids": ids}
     states: list[Tensor] = []
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
-        logits = model(input_ids=ids, use_cache=False).logits[0, predicting]
+    with ExitStack() as hooks:
+        if (layer := model.get_output_embeddings()) is not None:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: states.append(given[0][0])))
+        if any(name.startswith(("pixel_values", "input_features")) for name in row.get("media") or ()):
+            inputs = _with_media(model, ids, start, row["media"])
+            # A sampled placeholder is a token like any other: the model must not see it, but its embedding must.
+            hidden = inputs["input_ids"] != ids
+            embedding = model.get_input_embeddings().register_forward_pre_hook
+            hooks.enter_context(embedding(lambda _, x: ids.where(hidden, x[0]) if x[0].shape == ids.shape else None))
+        return model(**inputs, use_cache=False, return_dict=True).logits[0], states[0] if states else None
+
+
+def _with_media(model: Any, ids: Tensor, start: int, media: dict[str, Tensor]) -> dict[str, Tensor]:
+    inputs = {name: x.to(ids.device) for name, x in media.items() if name != "attention_mask"}
+    tokens = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    types = torch.zeros_like(ids)
+    for number, token in enumerate(tokens, 1):
+        types[ids == (-1 if token is None else token)] = number
+    inputs.setdefault("mm_token_type_ids", types[:, :start])
+    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    for name in {"mm_token_type_ids", "token_type_ids"} & inputs.keys():
+        marks, response = inputs.pop(name).reshape(1, -1), ids[:, start:] * 0 + (model.config.model_type == "paligemma")
+        if name in inspect.signature(core.forward).parameters:
+            inputs[name] = torch.cat([marks, response], 1)
+    inputs["input_ids"] = ids.clone()
+    inputs["input_ids"][:, start:][types[:, start:] > 0] = min({0, 1, 2, 3} - set(tokens))
+    return inputs
+
+
+def _score_row(model: Any, row: Row, value_head: Any) -> dict[str, Tensor]:
+    logits, states = _forward(model, row)
+    predicting = slice(len(row["prompt"]) - 1, -1)
+    logits, response = logits[predicting], torch.tensor(row["response"], dtype=torch.long, device=logits.device)
     everything = (logits.double() / (row.get("temperature") or 1.0)).log_softmax(-1)
     scores = {
-        "log_probs": everything.gather(1, ids[0, len(row["prompt"]) :, None])[:, 0],
+        "log_probs": everything.gather(1, response[:, None])[:, 0],
         "entropy": -(everything.exp() * everything.clamp(min=-1e4)).sum(-1),
     }
-    if value_head is not None:
-        scores["new_values"] = value_head(states[0][0, predicting].to(value_head.weight.dtype))[:, 0].double()
+    if value_head is not None and states is not None:
+        scores["new_values"] = value_head(states[predicting].to(value_head.weight.dtype))[:, 0].double()
     return {name: values.cpu() for name, values in scores.items()}
 
 
@@ -77,6 +113,7 @@ def _mask(row: Row) -> list[int]:
 
 
 def _covered(term: Term, rows: list[Row], places: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    places = [(n, t) for n, t in places if all(bool(_at(rows[n], name, t)) == flag for name, flag in term.conditions)]
     flags = term.covers(_tokens(rows, places, {})) if places else None
     return places if flags is None else [place for place, flag in zip(places, flags, strict=True) if flag]
 
@@ -95,7 +132,8 @@ def _tokens(rows: list[Row], places: list[tuple[int, int]], constants: dict[str,
         dtype = torch.int64 if name in ("row", "position", "group", "episode", "fingerprint") else torch.float64
         return torch.stack([torch.as_tensor(_at(rows[n], name, t), dtype=dtype) for n, t in places])
 
-    return Tokens(fetch, fetch("row"), len(rows))
+    present = {name for n in {n for n, _ in places} for name, value in rows[n].items() if value is not None}
+    return Tokens(fetch, fetch("row"), len(rows), present)
 
 
 def _aggregate(term: Term, losses: Tensor, row: Tensor, episode: Tensor) -> Tensor:

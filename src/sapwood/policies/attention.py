@@ -43,7 +43,7 @@ class TreeAttend:
         return states
 
 
-def _attention(
+def attention(
     module: nn.Module,
     query: Tensor,  # [1, H, N, D]
     key: Tensor,
@@ -55,7 +55,7 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **ignored: Any,
+    **ignored: Any,  # the load-time checks make sure that these mean nothing
 ) -> tuple[Tensor, None]:
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -65,4 +65,4 @@ def _attention(
     return output[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, attention)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.kernels.head import Head, Scores, Targets, head_loss, head_scores
+from sapwood.kernels.upload import upload
 from sapwood.plan import Pass
 from sapwood.policies.patching import replaced
 from sapwood.policies.prefix import Prefix
@@ -27,7 +29,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Features:
     """The model's work on one pass, up to its head."""
 
-    hidden: Tensor  # [M, D]
+    hidden: Tensor  # [M, D]; a LoRA on the head adds columns
     sources: np.ndarray  # [P] the row of `hidden` that predicts each of the pass's scored tokens
     head: Head
     logits: Tensor | None = None  # [M, V] what a head with no weight reads instead of `hidden`
@@ -52,17 +54,31 @@ class Request:
         return cls(batch, ids, temperature, outputs, **settings)
 
 
+def vision_tower(model: Any) -> nn.Module | None:
+    tower = model.get_encoder(modality="image") if hasattr(model, "get_encoder") else model
+    return tower if isinstance(tower, nn.Module) and tower not in (model, getattr(model, "base_model", None)) else None
+
+
 class Policy(nn.Module):
     """A model, with its precision and layout. `load_policy` makes one."""
 
     def __init__(
-        self, model: Any, *, layout: str, precision: str, tokenizer: Any = None, activation_checkpointing: bool = False
+        self,
+        model: Any,
+        *,
+        layout: str,
+        precision: str,
+        tokenizer: Any = None,
+        processor: Any = None,
+        activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
         self.layout = layout
+        self.layout_reason = "it suits this kind of policy"
         self.precision = precision
         self.tokenizer = tokenizer
+        self.processor = processor
         self.activation_checkpointing = activation_checkpointing
         self.value_head: nn.Linear | None = None
 
@@ -81,8 +97,11 @@ class Policy(nn.Module):
         """Computes a pass that has children."""
         raise NotImplementedError
 
-    def export(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """Writes a folder that `load_policy` reads. `weights` is this module's whole `state_dict`."""
+    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+        """Writes a folder that `load_policy` reads. `weights` is this module's whole `state_dict`.
+
+        A model with an adapter gives that alone, unless it is to `merge` it into the weights.
+        """
         raise NotImplementedError
 
     @property
@@ -98,11 +117,38 @@ class Policy(nn.Module):
         """The weights that learn, under the model's own names. A tied weight stands once."""
         return [(name.removeprefix("model."), p) for name, p in self.named_parameters() if p.requires_grad]
 
-    def blocks(self) -> list[nn.Module]:
-        """The repeated layers: the units of activation checkpointing and of sharding."""
+    def reference(self) -> Self:
+        """A frozen copy of the policy as it is now. Frozen weights, such as the base under a LoRA, are shared."""
+        kept: dict[int, Any] = {id(part): part for part in (self.tokenizer, self.processor)}
+        # Autocast would round these for every product, so rounding them once changes no result.
+        products = (module for block in self.blocks() for module in block.modules() if type(module) is nn.Linear)
+        rounded = {id(module.weight) for module in products if module.weight.dtype == torch.float32}
+        for weight in self.parameters():
+            dtype = self.compute_dtype if id(weight) in rounded else None
+            if weight.requires_grad:
+                kept[id(weight)] = nn.Parameter(weight.detach().to(dtype or weight.dtype, copy=True), False)
+            else:
+                kept[id(weight)] = weight
+        return copy.deepcopy(self, kept)
+
+    def blocks(self, vision: bool = True) -> list[nn.Module]:
+        """The repeated layers: the units of activation checkpointing and of sharding.
+
+        Those of a `vision` tower run as often as a pass has images, and the others exactly once.
+        """
         names = {name for module in self.model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-        lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
-        return [layer for layers in lists for layer in layers if any(c.__name__ in names for c in type(layer).__mro__)]
+        names.add("GradientCheckpointingLayer")
+        blocks, covered = [], set() if vision else set(self.vision_modules())
+        for layers in self.model.modules():
+            for layer in layers if isinstance(layers, nn.ModuleList) else ():
+                if layer not in covered and any(kind.__name__ in names for kind in type(layer).__mro__):
+                    blocks.append(layer)
+                    covered.update(layer.modules())
+        return blocks
+
+    def vision_modules(self) -> list[nn.Module]:
+        tower = vision_tower(self.model)
+        return [] if tower is None else list(tower.modules())
 
     def autocast(self) -> torch.autocast:
         # Its cache would add up the gradients of a weight's copy in half precision.
@@ -129,7 +175,7 @@ class Policy(nn.Module):
             features = self.features(work, request.batch, prefix)
         outputs = {}
         if "new_values" in request.outputs and self.value_head is not None:
-            states = features.hidden[self.send(features.sources)]
+            states = features.hidden[self.send(features.sources), : self.value_head.in_features]
             outputs["new_values"] = self.value_head(states.to(self.value_head.weight.dtype))[:, 0]
         loss = None
         if set(request.outputs) - {"new_values"}:
@@ -169,4 +215,4 @@ class Policy(nn.Module):
 
     def send(self, array: np.ndarray) -> Tensor:
         """To the model's device, without waiting for it."""
-        return torch.tensor(array).to(self.device, non_blocking=True)
+        return upload(array, self.device)

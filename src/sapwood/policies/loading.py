@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sapwood.policies.base import DTYPES, Policy
+from sapwood.policies.adapters import adapted
+from sapwood.policies.base import DTYPES, Policy, vision_tower
 from sapwood.policies.language import VALUE_HEAD_FILE, LanguagePolicy
-from sapwood.policies.layouts import choose_layout
+from sapwood.policies.layouts import check_layout
+from sapwood.policies.sources import Source, find_source, read_companions, read_model
 
 
 def load_policy(
@@ -26,42 +27,61 @@ def load_policy(
     value_head: bool = False,
     actions: Any = None,
     trainable: bool | Callable[[str], bool] = True,
+    freeze_vision: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
     activation_checkpointing: bool = False,
 ) -> Policy:
-    """A policy from a hub name, a folder or a model object, which is then trained in place."""
+    """A policy from a hub name, a folder or a model object, which is then trained in place.
+
+    `lora` is a `peft.LoraConfig`; a model that comes with an adapter goes on training that. `trainable` is False for
+    a frozen policy, or picks the weights that learn by their names. `freeze_vision` freezes the vision tower.
+    """
+    keywords = {name: value for name, value in locals().items() if name not in ("model", "actions")}
+    if actions is None and isinstance(model, str | PathLike) and (Path(model) / "actions.json").exists():
+        from sapwood.policies.robot import load_robot_policy
+
+        return load_robot_policy(Path(model), **keywords)
+    check_layout(layout)
     device = _device(device)
     precision = _precision(precision, device)
-    tokenizer, source = None, model
-    if isinstance(source, str | PathLike):
-        options = {"revision": revision, "trust_remote_code": trust_remote_code}
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, use_safetensors=True, **options)
-        if not Path(source).is_dir() or (Path(source) / "tokenizer_config.json").exists():
-            tokenizer = AutoTokenizer.from_pretrained(source, **options)
-    for name, parameter in model.named_parameters():
-        if not (trainable(name) if callable(trainable) else trainable):
-            parameter.requires_grad_(False)
-        if parameter.is_floating_point() and parameter.dtype != torch.float64:
-            # Small updates vanish in half precision, so what learns is kept in fp32.
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPES[precision])
+    if not (isinstance(trainable, bool) or callable(trainable)):
+        raise ValueError(f"`trainable` takes True, False or a function of a weight's name, not {trainable!r}.")
+    source, tokenizer, processor = None, None, None
+    if isinstance(model, str | PathLike):
+        source = find_source(model, revision, trust_remote_code)
+        is_frozen = trainable is False or lora is not None or source.base() is not source
+        model = read_model(source, DTYPES[precision] if is_frozen else torch.float32)
+        tokenizer, processor = read_companions(source)
+    elif not isinstance(model, nn.Module):
+        raise ValueError(f"`model` takes a hub name, a folder or a transformers model, not a {type(model).__name__}.")
+    if actions is None:
+        _check_causal(model)
+    model = adapted(model, lora)
+    _freeze(model, trainable, freeze_vision)
+    _cast(model, DTYPES[precision])
     model.to(device)
-    settings = {"precision": precision, "tokenizer": tokenizer, "activation_checkpointing": activation_checkpointing}
+    settings = {"layout": layout, "precision": precision, "tokenizer": tokenizer, "processor": processor}
     if actions is not None:
         from sapwood.policies.robot import robot_policy
 
-        return robot_policy(model, actions, layout=layout, **settings)
-    with torch.autocast(device.type, DTYPES[precision], precision != "fp32"):
-        policy = LanguagePolicy(model, layout=choose_layout(model, layout), **settings)
+        return robot_policy(model, actions, activation_checkpointing=activation_checkpointing, **settings)
+    policy = LanguagePolicy(model, activation_checkpointing=activation_checkpointing, **settings)
     if value_head:
-        policy.value_head = _value_head(model, source).to(device).requires_grad_(trainable is not False)
+        policy.value_head = _value_head(policy, source).to(device).requires_grad_(trainable is not False)
     return policy
 
 
 def _device(device: str | torch.device) -> torch.device:
     if device == "auto":
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return torch.device(device)
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"Unknown device {device!r}. Pass 'auto', 'cpu', 'cuda' or 'cuda:N'.") from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"There is no device {device!r}: torch sees {torch.cuda.device_count()} GPUs.")
+    return chosen
 
 
 def _precision(precision: str, device: torch.device) -> str:
@@ -75,11 +95,46 @@ def _precision(precision: str, device: torch.device) -> str:
     return precision
 
 
-def _value_head(model: Any, source: Any) -> nn.Linear:
-    width = model.get_output_embeddings().in_features
+def _check_causal(model: Any) -> None:
+    name = type(model).__name__
+    if not hasattr(model, "config") or not hasattr(model, "get_output_embeddings"):
+        raise ValueError(
+            f"A {name} is not a transformers model. Only a robot policy, with `actions`, can be any module."
+        )
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder model. sapwood trains causal language models.")
+    if model.get_output_embeddings() is None and not model.can_generate():
+        raise ValueError(f"{name} has no language-model head. Load it with `AutoModelForCausalLM`.")
+
+
+def _freeze(model: Any, trainable: bool | Callable[[str], bool], freeze_vision: bool) -> None:
+    if freeze_vision:
+        if (tower := vision_tower(model)) is None:
+            raise ValueError(f"`freeze_vision` is set, but {type(model).__name__} has no vision tower.")
+        tower.requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if not (trainable(name) if callable(trainable) else trainable):
+            parameter.requires_grad_(False)
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """Small updates vanish in half precision, so what learns is kept in fp32, as is what the model says must be."""
+    delicate = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    delicate += (getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else ()
+    delicate += ["lora_", "modules_to_save"]  # a frozen adapter then gives what the trained one gave
+    for name, parameter in model.named_parameters():
+        if parameter.dtype in DTYPES.values():
+            is_wide = parameter.requires_grad or any(part in name for part in delicate)
+            parameter.data = parameter.data.to(torch.float32 if is_wide else dtype)
+
+
+def _value_head(policy: LanguagePolicy, source: Source | None) -> nn.Linear:
+    width = policy.traits.head.width
+    if width is None:
+        raise ValueError(f"{type(policy.model).__name__} can have no value head: its last hidden states are not known.")
     head = nn.utils.skip_init(nn.Linear, width, 1)
-    if isinstance(source, str | PathLike) and (Path(source) / VALUE_HEAD_FILE).exists():
-        head.load_state_dict(load_file(Path(source) / VALUE_HEAD_FILE))
+    if source is not None and (saved := source.file(VALUE_HEAD_FILE)):
+        head.load_state_dict(load_file(saved))
     else:
         # Values start near 0, and the same on every rank.
         nn.init.normal_(head.weight, std=0.1 / math.sqrt(width), generator=torch.Generator().manual_seed(0))

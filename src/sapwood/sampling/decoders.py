@@ -1,6 +1,7 @@
 """Next-token logits for a shrinking batch of rows. Row `r` continues prompt `r // n`."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,9 +10,14 @@ from torch import Tensor, nn
 
 from sapwood.kernels.attention import probabilities
 from sapwood.policies.attention import TreeAttend
+from sapwood.policies.continuation import Continuation
 from sapwood.policies.language import LanguagePolicy
+from sapwood.policies.media import blaming, media_kinds
 from sapwood.policies.memory import default_max_tokens
 from sapwood.rollouts import Rollouts
+
+# Without gradients a pass keeps only keys and values, so it takes this many times the learner's tokens.
+_PREFILL_FACTOR = 4
 
 
 class Decoder(Protocol):
@@ -22,6 +28,11 @@ class Decoder(Protocol):
         """Keeps these of the rows that were running, gives each its token and returns their next logits."""
 
 
+def decoder_for(policy: LanguagePolicy, prompts: Rollouts, n: int) -> Decoder:
+    shares = policy.layout != "rows" and policy.traits.holds and (policy.media.shares or not media_kinds(prompts).any())
+    return (TreeDecoder if shares else RowDecoder)(policy, prompts, n)
+
+
 class TreeDecoder:
     """Prompts go through the model as one tree. A group's rows then read one copy of their prompt's keys and
     values, and keep only their own new ones."""
@@ -29,6 +40,9 @@ class TreeDecoder:
     def __init__(self, policy: LanguagePolicy, prompts: Rollouts, n: int) -> None:
         self._policy, self._prompts, self._n = policy, prompts, n
         self._lengths = np.array([len(prompt) for prompt in prompts.column("prompt")])
+        rows = zip(prompts.column("prompt"), prompts.column("media"), strict=True)
+        self._next_positions = np.array([policy.media.positions(prompt, media)[0, -1] for prompt, media in rows])
+        self._head = policy.head()
         self._rows = np.arange(len(prompts) * n)
         self._step = 0
         self._shared: dict[Any, Tensor] = {}  # [K, prompts, longest, D], right-aligned so that windows line up
@@ -41,7 +55,10 @@ class TreeDecoder:
         for work in policy.plan(self._prompts, self._live, default_max_tokens(policy), hold=False):
             assert work.mask is not None
             attend = TreeAttend(work.mask, record=True)
-            logits.append(self._logits(work.ids, work.depth, attend, work.sources))
+            read, back = np.unique(work.sources, return_inverse=True)
+            with policy.autocast():
+                output = policy.compute(work, self._prompts, attend, read)
+            logits.append(policy.logits(output, read, self._head)[policy.send(back)])
             order.append(work.rows)
             paths = np.zeros((len(work.rows), longest), np.int64)
             for path, last in zip(paths, work.sources, strict=True):
@@ -68,22 +85,20 @@ class TreeDecoder:
         self._slots = None if len(slots) == len(self._live) * self._n else send(slots)
         longest = self._lengths.max()
         self._padding = send(np.arange(longest) < longest - self._lengths[prompts, None])[:, None]
-        logits = self._logits(tokens, self._lengths[prompts] + self._step, self._attend, np.arange(len(tokens)))
+        inputs = {
+            "input_ids": send(tokens[None]),
+            "position_ids": send(self._next_positions[None, prompts] + self._step),
+        }
+        read = np.arange(len(tokens))
+        with self._policy.autocast():
+            output = self._policy.run(inputs, self._attend, read)
         self._step += 1
-        return logits
+        return self._policy.logits(output, read, self._head)
 
     def _dtype(self, states: Tensor) -> torch.dtype:
         return (self._policy.compute_dtype if states.is_cuda else None) or torch.promote_types(
             states.dtype, torch.float32
         )
-
-    def _logits(self, ids: np.ndarray, depth: np.ndarray, attend: Any, read: np.ndarray) -> Tensor:
-        policy = self._policy
-        inputs = {"input_ids": policy.send(ids)[None], "position_ids": policy.send(depth)[None]}
-        read, back = np.unique(read, return_inverse=True)
-        with policy.autocast():
-            hidden, logits = policy.run(inputs, attend, read)
-        return policy.head().logits(hidden[policy.send(read)] if logits is None else logits)[policy.send(back)]
 
     def _append(self, name: Any, new: Tensor) -> Tensor:
         new = new.transpose(0, 1).to(self._dtype(new))
@@ -130,21 +145,49 @@ class TreeDecoder:
 
 
 class RowDecoder:
-    """For models that cannot share: every row goes through the model whole, for every token."""
+    """Through the model's own cache, which is filled once for each prompt and then copied for its rows."""
 
     def __init__(self, policy: LanguagePolicy, prompts: Rollouts, n: int) -> None:
-        self._policy, self._n = policy, n
-        self._prompts = prompts.column("prompt")
-        self._rows = [prompt for prompt in self._prompts for _ in range(n)]
+        self._policy, head = policy, policy.head()
+        ids, media, kinds = prompts.column("prompt"), prompts.column("media"), media_kinds(prompts)
+        self._prompts = _decoded_together(policy, np.array([len(prompt) for prompt in ids]), kinds > 0)
+        self._parts = [
+            Continuation(policy, [ids[row] for row in rows], media[rows[0]] if kinds[rows[0]] else None, head)
+            for rows in self._prompts
+        ]
+        self._has_media = [kinds[rows[0]] > 0 for rows in self._prompts]
+        # For each running row: the part that has it, and its place there.
+        self._part, self._place = np.zeros((2, len(prompts)), np.int64)
+        for number, rows in enumerate(self._prompts):
+            self._part[rows], self._place[rows] = number, np.arange(len(rows))
+        self._part, self._place = self._part.repeat(n), self._place.repeat(n)
 
     def start(self) -> Tensor:
-        return self._logits(self._prompts)
+        logits = []
+        for part, rows, has_media in zip(self._parts, self._prompts, self._has_media, strict=True):
+            with blaming(rows[0]) if has_media else nullcontext():
+                logits.append(part.start())
+        return torch.cat(logits)[self._policy.send(np.concatenate(self._prompts).argsort())]
 
     def advance(self, kept: np.ndarray, tokens: np.ndarray) -> Tensor:
-        self._rows = [np.append(self._rows[row], token) for row, token in zip(kept, tokens, strict=True)]
-        return self._logits(self._rows)
+        self._part, self._place = self._part[kept], self._place[kept]
+        logits = []
+        for number in np.unique(self._part):
+            rows = np.flatnonzero(self._part == number)
+            logits.append(self._parts[number].advance(self._place[rows], tokens[rows]))
+            self._place[rows] = np.arange(len(rows))
+        return torch.cat(logits)[self._policy.send(self._part.argsort(kind="stable").argsort())]
 
-    def _logits(self, rows: Sequence[np.ndarray]) -> Tensor:
-        policy = self._policy
-        with policy.autocast():
-            return torch.stack([policy.model(policy.send(row)[None], use_cache=False).logits[0, -1] for row in rows])
+
+def _decoded_together(policy: LanguagePolicy, lengths: np.ndarray, alone: np.ndarray) -> list[np.ndarray]:
+    """Sets of prompts that can go through the model side by side, and fit."""
+    alike = defaultdict(list)
+    for row in np.argsort(-lengths, kind="stable").tolist():
+        alike[-1 - row if alone[row] else 0 if policy.traits.cache == "padded" else lengths[row]].append(row)
+    parts, budget = [], _PREFILL_FACTOR * default_max_tokens(policy)
+    for rows in alike.values():
+        while rows:
+            count = max(1, budget // lengths[rows[0]])
+            parts.append(np.array(rows[:count]))
+            rows = rows[count:]
+    return parts

@@ -1,0 +1,29 @@
+"""What the load-time checks found out about a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class HeadForm:
+    """How logits are had.
+
+    `fused`: sapwood computes them in chunks. `own`: the model's head runs on the scored positions. `whole`: the
+    model runs untouched, and its logits are picked from.
+    """
+
+    path: Literal["fused", "own", "whole"]
+    vocabulary: int  # some models cut off the padding of their output layer
+    width: int | None = None  # of the output layer's input; None on the `whole` path
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class Traits:
+    head: HeadForm
+    obstacle: str | None = None  # why rows cannot be packed or shared
+    fused: bool = True  # whether the fused layers agree with the model's own
+    holds: bool = True  # whether each layer's keys and values are all that later tokens need of a prefix
+    side_by_side: bool = True  # whether the rows of an ordinary batch leave each other alone
+    cache: Literal["padded", "equal", "none"] = "none"  # the prompts that the model's own cache decodes together

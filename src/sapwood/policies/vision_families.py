@@ -1,0 +1,66 @@
+"""The little that sapwood must know about particular vision-language models."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_GRIDS = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"}
+_TILES = {"idefics3", "smolvlm"}
+# Their images only replace embeddings, move positions or add to early layers. Other models' images may change who
+# attends to whom (Gemma 3), which no comparison without an image can see: those rows take the model's own way.
+SHARING = _GRIDS | _TILES | {"llava", "llava_next", "mistral3"}
+
+
+def count_features(model: Any, modality: str, media: Mapping[str, Tensor]) -> int | None:
+    """The placeholders that the media need, or None if only running the tower can tell."""
+    config, family = model.config, model.config.model_type
+    if family in _GRIDS:
+        pixels, name = media["pixel_values" if modality == "image" else "pixel_values_videos"], f"{modality}_grid_thw"
+        if name not in media or media[name].shape[1:] != (3,):
+            raise ValueError(f"`{name}` must be there, of shape [{modality}s, 3]")
+        if pixels.ndim != 2 or len(pixels) != (patches := int(media[name].prod(-1).sum())):
+            raise ValueError(f"`{name}` is {media[name].tolist()}, but the pixels have shape {list(pixels.shape)}")
+        return patches // config.vision_config.spatial_merge_size**2
+    if family in _TILES:
+        pixels = _pixels(media, "1", "images")
+        # An image of zeros is padding.
+        return int(pixels.flatten(2).any(-1).sum()) * (_patches(config, pixels) // config.scale_factor**2)
+    if family == "llava" and config.vision_config.model_type in ("clip_vision_model", "siglip_vision_model"):
+        pixels = _pixels(media, "images")
+        has_class_token = config.vision_config.model_type == "clip_vision_model"
+        drops_first = config.vision_feature_select_strategy == "default"
+        return len(pixels) * (_patches(config, pixels) + has_class_token - drops_first)
+    if family == "gemma3":
+        return len(_pixels(media, "images")) * config.mm_tokens_per_image
+    return None
+
+
+def _pixels(media: Mapping[str, Tensor], *leading: str) -> Tensor:
+    pixels, axes = media["pixel_values"], [*leading, "channels", "height", "width"]
+    if pixels.ndim != len(axes):
+        raise ValueError(f"`pixel_values` has shape {list(pixels.shape)}, not [{', '.join(axes)}]")
+    return pixels
+
+
+def _patches(config: Any, pixels: Tensor) -> int:
+    return (pixels.shape[-2] // config.vision_config.patch_size) * (pixels.shape[-1] // config.vision_config.patch_size)
+
+
+def noise_image(model: Any, generator: torch.Generator, size: int = 1) -> tuple[list[int], dict[str, Tensor]] | None:
+    """Tokens and media for one image of noise, if the family's inputs are known. Some can vary in `size`."""
+    config, family = model.config, model.config.model_type
+    if family not in _GRIDS | _TILES | {"llava", "gemma3"}:
+        return None
+    vision = config.vision_config
+    if family in _GRIDS:
+        height, width = 2 * vision.spatial_merge_size, (size + 2) * vision.spatial_merge_size
+        shape = [height * width, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2]
+        media = {"image_grid_thw": torch.tensor([[1, height, width]])}
+    else:
+        shape = [*([1, size] if family in _TILES else [size]), vision.num_channels, *[vision.image_size] * 2]
+        media = {}
+    media["pixel_values"] = torch.randn(shape, generator=generator)
+    count = count_features(model, "image", media)
+    return None if count is None else ([config.image_token_id] * count, media)
