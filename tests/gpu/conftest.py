@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from sapwood.kernels import gpu
+from sapwood.kernels.gpu.tiles import Tile, Tiles
 
 
 @pytest.fixture
@@ -21,6 +22,12 @@ def cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture
+def any_device():
+    """For tests that need no Triton."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @pytest.fixture
@@ -34,6 +41,8 @@ def device(request, monkeypatch):
     else:
         device = torch.device("cpu")
         monkeypatch.setattr(gpu, "_architecture", lambda device: 90)
+        # The interpreter's time goes by the number of tiles. Tests of the kernels alone choose their own.
+        monkeypatch.setattr(gpu, "choose_tiles", lambda *_: Tiles(*[Tile(128, 128, 4, 3)] * 3))
         _teach_the_interpreter_bf16(monkeypatch)
         _hurry_the_interpreter(monkeypatch)
     # The interpreter is numpy, which would warn of each overflow in a place that a mask then hides.

@@ -1,6 +1,8 @@
 """Masks, tiny models and batches for the GPU tests."""
 
 import copy
+import os
+from unittest import mock
 
 import numpy as np
 import torch
@@ -71,6 +73,12 @@ def tiny_model(family="qwen3", **settings):
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     return model
+
+
+def tiny_policy(model, device, precision="fp32", **settings):
+    """From a copy of the model. On a CPU its load-time checks are spared the interpreter."""
+    with mock.patch.dict(os.environ, SAPWOOD_GPU_KERNELS=str(int(device.type == "cuda"))):
+        return sw.load_policy(copy.deepcopy(model), precision=precision, device=device, **settings)
 
 
 def grouped_batch(groups=2, members=2, prompt=24, response=5):

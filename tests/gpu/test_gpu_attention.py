@@ -72,7 +72,8 @@ def test_edges(device, mask):
 @pytest.mark.parametrize("precision", DTYPES)
 def test_a_window_a_soft_cap_and_sinks_with_odd_widths(device, precision):
     shape = {"heads": (3, 1), "widths": (24, 10)}
-    assert_exact(device, GROUP, DTYPES[precision], sinks=[3.0, -torch.inf, 0.5], shape=shape, window=60, soft_cap=2.0)
+    settings = {"sinks": [3.0, -torch.inf, 0.5], "window": 70, "soft_cap": 2.0}
+    assert_exact(device, GROUP, DTYPES[precision], Tiles(*[Tile(32, 32, 4, 3)] * 3), shape=shape, **settings)
 
 
 def test_held_keys_outside_the_window_get_zero_gradients(device):
@@ -91,11 +92,10 @@ def test_the_tiles_that_are_used(device, precision, width):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_blocks_of_keys_that_several_programs_share(device, precision, monkeypatch):
-    monkeypatch.setattr(schedule, "_FEWEST_TILES", 1)
-    mask = bidirectional_mask([50])
-    assert schedule.by_keys(mask, None, 16, 32, 2).shared.tolist() == [[0, 0, 4], [1, 4, 8]]
-    assert_exact(device, mask, DTYPES[precision], shape={"heads": (2, 2), "widths": (24, 10)})
+def test_blocks_of_keys_that_several_programs_share(device, precision):
+    mask, tiles = bidirectional_mask([50]), SMALL._replace(unshared=1)
+    assert schedule.by_keys(mask, None, 16, 32, 2, 1).shared.tolist() == [[0, 0, 4], [1, 4, 8]]
+    assert_exact(device, mask, DTYPES[precision], tiles, shape={"heads": (2, 2), "widths": (24, 10)})
 
 
 def test_a_sink_far_above_every_score(device):

@@ -34,7 +34,7 @@ def test_tiles_are_skipped_and_unmasked_exactly_where_they_may_be(queries, keys,
         mask = random_mask(seed, [3, 40, 400][seed % 3])
         want = expected(mask, window, queries, keys)
         got = visited(schedule.by_queries(mask, window, queries, keys), want.shape)
-        assert (got == visited(schedule.by_keys(mask, window, queries, keys, 2), want.T.shape).T).all()
+        assert (got == visited(schedule.by_keys(mask, window, queries, keys, 2, 3), want.T.shape).T).all()
         # A window may leave an empty tile in, which its mask then hides.
         assert ((got == want) | ((got == 1) & (want == 0) & (window in (1, 150)))).all()
 
@@ -47,7 +47,7 @@ def test_a_window_skips_most_of_long_rows():
 
 def test_the_keys_of_a_prompt_that_everything_sees_are_shared_out():
     mask = tree_mask([(256, None)] + [(128, 0)] * 200)
-    work, _, shared = schedule.by_keys(mask, None, 64, 128, heads=2)
+    work, _, shared = schedule.by_keys(mask, None, 64, 128, heads=2, unshared=32)
     lengths = work[:, 3] - work[:, 1]
     assert lengths.max() <= 32 < 400 <= lengths[work[:, 0] == 0].sum()
     assert lengths[0] > 8 * lengths[-1]

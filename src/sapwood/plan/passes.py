@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +54,7 @@ def plan_passes(
     *,
     hold: bool = False,
     kinds: np.ndarray | None = None,
-) -> list[Pass]:
+) -> Sequence[Pass]:
     """Passes that score the `rows` (numbers) of `batch`, each of which has a scored token.
 
     Rows share tokens only if their `kinds` ([R] integers, such as one per set of images) are equal. With `hold`, a
@@ -62,7 +65,24 @@ def plan_passes(
         return _side_by_side(scoring, rows, max_tokens)
     kinds = np.zeros(len(batch), np.int64) if kinds is None else kinds
     forest = Forest([scoring.needed(row) for row in rows], rows if layout == "packed" else kinds[rows])
-    return [_lay_out(scoring, forest, rows[forest.order], cut) for cut in forest.cut(max_tokens, hold)]
+    return _WhenAsked(partial(_lay_out, scoring, forest, rows[forest.order]), forest.cut(max_tokens, hold))
+
+
+class _WhenAsked(Sequence[Pass]):
+    """Each pass is laid out when it is first asked for, which on a GPU is while the one before it is computed."""
+
+    def __init__(self, lay_out: Callable[[Cut], Pass], cuts: list[Cut]) -> None:
+        self._lay_out, self._passes = lay_out, list[Cut | Pass](cuts)
+
+    def __len__(self) -> int:
+        return len(self._passes)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        if isinstance(cut := self._passes[index], Cut):
+            self._passes[index] = self._lay_out(cut)
+        return self._passes[index]
 
 
 class _Scoring:

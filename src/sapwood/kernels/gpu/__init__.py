@@ -39,7 +39,8 @@ def attention_for(
     options = frozenset(name for name in ("window", "soft_cap", "sinks") if settings.get(name) is not None)
 
     def check(kernel: Callable[..., Tensor]) -> None:
-        checks.attention(partial(kernel, dtype=dtype, tiles=tiles), portable, device, dtype, shapes, options)
+        sharing = tiles._replace(unshared=2)  # so that even the check's few tiles are shared out
+        checks.attention(partial(kernel, dtype=dtype, tiles=sharing), portable, device, dtype, shapes, options)
 
     kernel = _checked("attention.triton_attention", check, device, dtype, shapes, options)
     return kernel and partial(kernel, dtype=dtype, tiles=tiles)
@@ -84,12 +85,14 @@ def add_product_for(total: Tensor, a: Tensor) -> Callable[[Tensor, Tensor, Tenso
 
 def takes(*tensors: Tensor) -> bool:
     """Whether these tensors are on a device that the kernels are for, in dtypes that they read."""
-    return bool(_architecture(tensors[0].device)) and all(x.dtype in _DTYPES and x.numel() for x in tensors)
+    if not _architecture(tensors[0].device) or os.environ.get("SAPWOOD_GPU_KERNELS") == "0":
+        return False
+    return all(x.dtype in _DTYPES and x.numel() for x in tensors)
 
 
 def _architecture(device: torch.device) -> int:
     """The compute capability, such as 90, of a device that the kernels are for, and otherwise 0."""
-    if device.type != "cuda" or torch.version.hip or os.environ.get("SAPWOOD_GPU_KERNELS") == "0":
+    if device.type != "cuda" or torch.version.hip:
         return 0
     return _capability(device) if _capability(device) >= 80 else 0
 
@@ -133,7 +136,7 @@ def _apart(device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         # Activation checkpointing counts saved tensors, and would miss the check's when it computed the layer again.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
-        if device.type == "cuda":
-            stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
             torch.cuda.set_sync_debug_mode(0)
         yield

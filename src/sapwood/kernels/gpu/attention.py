@@ -60,7 +60,7 @@ class _Call:
         return self._on_device(schedule.by_queries, tile.queries, tile.keys)
 
     def by_keys(self, tile: Tile, heads: int) -> list[Tensor]:
-        return self._on_device(schedule.by_keys, tile.queries, tile.keys, heads)
+        return self._on_device(schedule.by_keys, tile.queries, tile.keys, heads, self.tiles.unshared)
 
     def _on_device(self, build: Callable[..., Iterable[np.ndarray]], *settings: Hashable) -> list[Tensor]:
         """Built and sent once for all layers."""

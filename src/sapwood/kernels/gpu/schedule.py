@@ -14,8 +14,6 @@ from sapwood.plan import RangeMask
 PADDING = 128
 # No program gets more than one part in this many of the work. A large GPU runs a few hundred at a time.
 _PROGRAMS = 512
-# Below this, starting a program and adding up its part would cost more than sharing out its tiles saves.
-_FEWEST_TILES = 32
 
 
 class Limits(NamedTuple):
@@ -59,11 +57,12 @@ def by_queries(mask: RangeMask, window: int | None, queries: int, keys: int) -> 
     return _share_out(query_block, key_block, masked, n_blocks, most=max(len(masked), 1))
 
 
-def by_keys(mask: RangeMask, window: int | None, queries: int, keys: int, heads: int) -> Schedule:
+def by_keys(mask: RangeMask, window: int | None, queries: int, keys: int, heads: int, unshared: int) -> Schedule:
     """A shared prompt's keys are seen by the whole pass. Left to one program a block, they would keep a few
-    multiprocessors busy long after the rest had finished, so such blocks are shared."""
+    multiprocessors busy long after the rest had finished, so such blocks are shared, if they have more
+    than `unshared` tiles."""
     query_block, key_block, masked = _tiles(mask, window, queries, keys)
-    most = max(_FEWEST_TILES, len(masked) * heads // _PROGRAMS)
+    most = max(unshared, len(masked) * heads // _PROGRAMS)
     return _share_out(key_block, query_block, masked, -(-len(mask.end) // keys), most)
 
 

@@ -20,6 +20,8 @@ class Tiles(NamedTuple):
     forward: Tile
     backward_queries: Tile
     backward_keys: Tile
+    # A block of keys with up to this many tiles keeps one program: adding up parts would cost more than it saved.
+    unshared: int = 32
 
 
 # By the padded width of a head, up to each number.

@@ -1,0 +1,94 @@
+"""The default `max_tokens`: its estimate against what passes really keep, and against whole GPUs."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gpu_support import VOCABULARY, tiny_model, tiny_policy
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+import sapwood as sw
+from sapwood.policies import Policy, memory
+
+GIB = 1 << 30
+SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+FAMILIES = {
+    "qwen3": {"head_dim": 32},
+    "gemma3_text": {},
+    "gpt2": {},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+}
+
+
+def unshared(rows, length):
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(rows, length))
+    return sw.Rollouts.from_rows({"prompt": [n % VOCABULARY], "response": row} for n, row in enumerate(tokens))
+
+
+def kept_for_the_way_back(policy, rows):
+    storages = {}
+
+    def keep(x):
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
+        return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        sw.Learner(policy, max_tokens=4096).forward_backward(unshared(rows, 32), sw.losses.SFT())
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_estimate_covers_what_transformers_own_layers_keep(family, precision, monkeypatch):
+    policy = tiny_policy(
+        tiny_model(family, **SIZES | FAMILIES[family], num_hidden_layers=8), torch.device("cpu"), precision
+    )
+    monkeypatch.setattr(policy.fused, "_faster", lambda module: None)
+    measured = (kept_for_the_way_back(policy, 4) - kept_for_the_way_back(policy, 2)) / 64
+    assert measured <= memory.bytes_per_token(policy) <= 2.5 * measured
+
+
+@pytest.fixture
+def policy():
+    """Of Qwen3-1.7B's shape, with no memory behind it."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes, num_key_value_heads=8, tie_word_embeddings=True))
+    return Policy(model, layout="tree", precision="bf16")
+
+
+def test_room_is_left_for_gradients_moments_and_half_precision_copies(policy):
+    weights, before = sum(p.numel() for p in policy.parameters()), memory.bytes_to_come(policy)
+    assert 14 * weights < before < 14 * weights + 5 * GIB
+    for parameter in policy.parameters():
+        parameter.grad = torch.empty_like(parameter)
+    assert memory.bytes_to_come(policy) == before - 4 * weights
+
+
+def test_more_tokens_fit_in_more_memory_and_with_checkpointing(policy):
+    fitting = [memory.tokens_that_fit(policy, free * GIB) for free in (1, 32, 72, 1000)]
+    assert 256 == fitting[0] < fitting[1] < 4096 < fitting[2] < fitting[3] == 32768
+    assert fitting[2] * memory.bytes_per_token(policy) + memory.bytes_to_come(policy) < 72 * GIB
+    policy.activation_checkpointing = True
+    assert memory.tokens_that_fit(policy, 32 * GIB) >= 3 * fitting[1]
+
+
+def test_a_frozen_policy_leaves_most_of_the_memory_alone(policy):
+    tokens = memory.tokens_that_fit(policy.requires_grad_(False), 40 * GIB)
+    assert 2048 <= tokens <= 5 * GIB / memory.bytes_per_token(policy)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_an_update_fits_in_the_memory_that_was_free(cuda, checkpointing, monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model = tiny_model(**sizes, head_dim=128, num_hidden_layers=6, vocab_size=32_000, initializer_range=0.02)
+    policy = tiny_policy(model, cuda, "bf16", activation_checkpointing=checkpointing)
+    if memory.free_bytes(cuda) < (free := 8 * GIB):
+        pytest.skip("needs 8 GiB")
+    monkeypatch.setattr(memory, "free_bytes", lambda device: free)
+    learner = sw.Learner(policy, optimizer=partial(torch.optim.AdamW, lr=1e-6))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    learner.update(unshared(2 * learner.max_tokens // 512, 512), sw.losses.SFT(), epochs=2)
+    assert free / 4 < torch.cuda.max_memory_allocated() - before < free
