@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from sapwood.distributed.sharding import Sharding
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def sharding_of(policy: object) -> Sharding | None:
@@ -33,6 +36,12 @@ def unsharded(policy: nn.Module, host: bool = False) -> AbstractContextManager[N
     """
     sharding = sharding_of(policy)
     return nullcontext() if sharding is None else sharding.unsharded(host)
+
+
+def copied(policy: Module, make: Callable[[], Module]) -> Module:
+    """What `make` gives, which may deep-copy the policy. The copy of a sharded one is sharded alike, never whole."""
+    sharding = sharding_of(policy)
+    return make() if sharding is None else sharding.copied(make)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 _RECORD = ".sapwood-export.json"
 _RECORD_VERSION = 1
 _STAGING = ".sapwood-export.partial"
@@ -69,6 +71,8 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
                 sync(staging / name)
             _record(staging, names)
             move(staging, folder)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Could not export to {folder}: {error}.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

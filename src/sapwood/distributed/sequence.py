@@ -4,8 +4,7 @@ Each takes 1/S of the N tokens through the decoder. For attention they trade, so
 the heads; the mask is the pass's own, so trees need nothing more. H query heads, K key-value heads, G = H / K.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -25,21 +24,13 @@ class SequenceParallel:
 
     def __init__(self, decoder: nn.Module, size: int, device: torch.device) -> None:
         self.size, self.place = size, rank() % size
-        self._decoder, self._length = decoder, 0
+        self.decoder = decoder
         self._group = device_mesh(device.type, mesh_ranks((world_size() // size, size))).get_group("shard")
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """The decoder still takes and gives whole sequences, so images and heads need not know."""
-        with (
-            self._decoder.register_forward_pre_hook(self._split, with_kwargs=True),
-            self._decoder.register_forward_hook(self._join),
-        ):
-            yield
-
-    def _split(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def forward(self, own_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the decoder's. It still takes and gives whole sequences, so images and heads need not know."""
         positions = kwargs["position_ids"]
-        self._length = length = positions.shape[-1]
+        length = positions.shape[-1]
         share = -(-length // self.size)
         # The last token is repeated as padding. No token attends to the copies, and nothing reads them.
         own = (self.place * share + torch.arange(share, device=positions.device)).clamp(max=length - 1)
@@ -57,11 +48,10 @@ class SequenceParallel:
             is_image = kwargs["visual_pos_masks"][0]
             rows = (is_image.cumsum(0) - 1)[own][is_image[own]]
             changed["deepstack_visual_embeds"] = [features[rows] for features in kwargs["deepstack_visual_embeds"]]
-        return tuple(map(cut, args)), changed
-
-    def _join(self, decoder: nn.Module, args: tuple, output: Any) -> None:
-        hidden = output.last_hidden_state[0]
-        output.last_hidden_state = self._trade(hidden.expand(self.size, -1, -1)).flatten(0, 1)[None, : self._length]
+        output = own_forward(*map(cut, args), **changed)
+        hidden = output.last_hidden_state.expand(self.size, -1, -1)
+        output.last_hidden_state = self._trade(hidden).flatten(0, 1)[None, :length]
+        return output
 
     def _attend(
         self, attend: Callable[..., Tensor], length: int, layer: nn.Module, *states: Tensor, **settings: Any

@@ -8,8 +8,9 @@ So it does not matter which of those parts a rank's rows reach.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from sapwood.distributed.access import whole
-from sapwood.distributed.layers import separable_layers, settle, slots
+from sapwood.distributed.access import Module, whole
+from sapwood.distributed.layers import Slot, separable_layers, slots
 from sapwood.distributed.mesh import device_mesh
 from sapwood.distributed.ranks import agree, all_gather, join, rank, together
+from sapwood.distributed.waiting import due_dtype, stop_waiting
+
+
+class _Stopped(Exception):
+    """Another rank's pass has failed."""
 
 
 class _Root(nn.Module):
@@ -57,17 +63,18 @@ class Sharding:
         }
         # Inputs are not cast: the residual stream and the rotations stay as precise as in one process.
         precision = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+        stop_waiting(policy)
         before = {module: _Bare(module) for module in policy.modules()}
         for layer in self.layers:
-            settle(layer)
-            self._from_first_rank(layer.parameters())
+            self._from_first_rank(list(slots(layer)))
             layer.register_forward_hook(_reach_all_weights)
             for norm in layer.modules() if dtype and device.type == "cpu" else ():
                 if isinstance(norm, nn.LayerNorm) and norm.weight is not None:
                     norm.register_forward_pre_hook(_as_its_weight)
             fully_shard(layer, mp_policy=precision, reshard_after_forward=True, **settings)
-        in_layers = {id(p) for layer in self.layers for p in layer.parameters()}
-        self._from_first_rank(x for x in (*policy.parameters(), *policy.buffers()) if id(x) not in in_layers)
+        self._from_first_rank(self._outside_layers())
+        for buffer in policy.buffers():
+            buffer.data = self._broadcast(buffer)
         fully_shard(self._root, reshard_after_forward=False, **settings)
         for unit in (self._root, *self.layers):
             # The objective divides by the whole batch's counts already.
@@ -79,11 +86,22 @@ class Sharding:
         vars(policy)["sharding"] = self
         self._bare = [bare.note_changes() for bare in before.values()]
 
-    def _from_first_rank(self, tensors: Iterable[Tensor]) -> None:
-        # Ranks with different seeds draw different adapters and heads.
-        for tensor in tensors:
-            tensor.data = tensor.data.to(self.device).contiguous()
-            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+    def _outside_layers(self) -> list[Slot]:
+        inside = {id(p) for layer in self.layers for p in layer.parameters()}
+        return [slot for slot in slots(self._policy) if id(slot[2]) not in inside]
+
+    def _from_first_rank(self, places: list[Slot]) -> None:
+        """Ranks with different seeds draw different adapters and heads."""
+        distinct = {id(p): p for _, _, p in places}
+        made = {key: nn.Parameter(self._broadcast(p), p.requires_grad) for key, p in distinct.items()}
+        for holder, name, parameter in places:
+            holder[name] = made[id(parameter)]
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        # A copy, as a policy and its reference share their frozen weights.
+        tensor = whole(tensor).to(self.device, due_dtype(tensor), copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
+        return tensor
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum over all ranks, on the CPU."""
@@ -95,34 +113,61 @@ class Sharding:
         """The sum over one replica's ranks. All replicas take part, so that none can decide differently."""
         return float(self.sum(torch.tensor(number, dtype=torch.float64))) / len(self.ranks)
 
-    @contextmanager
-    def passes(self, media: bool) -> Iterator[None]:
-        """Around all passes over one batch. If it has `layers`, every rank must make equally many."""
+    def run(self, passes: Sequence[Callable[[], Tensor | None]], media: bool) -> None:
+        """Calls each pass, and adds the gradient of the loss that it gives, if any. An error is raised on all ranks.
+
+        If there are `layers`, every rank must bring equally many passes. `media`: whether any rank's rows have some.
+        """
         if self._inside:
             raise ValueError("The learner cannot run inside `gathered(policy)`. Call it after that block.")
-        root, training = self._root, torch.is_grad_enabled()
+        root, failure = self._root, None
         with ExitStack() as stack:
             stack.callback(root.reshard)
             root.set_requires_gradient_sync(False, recurse=False)
             root.set_reshard_after_backward(False, recurse=False)
             root(lambda: None)
-            if training and media and self.layers:
+            if torch.is_grad_enabled() and media and self.layers:
                 stack.enter_context(self.layers[0].register_forward_pre_hook(_track, prepend=True, with_kwargs=True))
-            yield
-            if training:
-                in_layers = {id(p) for layer in self.layers for p in layer.parameters()}
-                _fill_gradients([p for p in self._policy.parameters() if id(p) not in in_layers])
+            for number, compute in enumerate(passes, 1):
+                for layer in self.layers:
+                    # Replicas, which the slow network separates, add up only once, if the last pass is sure to come.
+                    layer.set_requires_all_reduce(number == len(passes) or self.offload or media)
+                loss = root(partial(self._attempt, compute) if media or not self.layers else compute)
+                if isinstance(loss, Exception):
+                    failure = loss
+                    break
+                if loss is not None and loss.requires_grad:
+                    loss.backward()
+            if torch.is_grad_enabled():
+                _fill_gradients(p for _, _, p in self._outside_layers())
                 root.set_requires_gradient_sync(True, recurse=False)
+                # FSDP2 reduces at the end of a backward pass, and this one is empty.
                 root(lambda: torch.zeros((), device=self.device, requires_grad=True).clone()).backward()
+        with together():
+            if failure is not None and not isinstance(failure, _Stopped):
+                raise failure
 
-    def run(self, compute: Callable[[], Tensor | None], last: bool) -> None:
-        """One pass: `compute` gives its loss, or None."""
-        for layer in self.layers:
-            # Replicas, which the slow network separates, add their sums up only once.
-            layer.set_requires_all_reduce(last or self.offload)
-        loss = self._root(compute)
-        if loss is not None and loss.requires_grad:
-            loss.backward()
+    def _attempt(self, compute: Callable[[], Tensor | None]) -> Tensor | Exception | None:
+        """Some media are found to be wrong only by the tower. All ranks hear of that before the first layer."""
+        heard = False
+
+        def listen(layer: nn.Module, inputs: Any) -> None:
+            nonlocal heard
+            heard = True
+            if any(all_gather(False)):
+                raise _Stopped
+
+        with ExitStack() as stack:
+            for layer in self.layers[:1]:
+                stack.enter_context(layer.register_forward_pre_hook(listen, prepend=True))
+            try:
+                return compute()
+            except Exception as error:
+                if heard and not isinstance(error, _Stopped):
+                    raise  # the others are among the layers, and only the end of this process frees them
+                if self.layers and not heard:
+                    all_gather(True)
+                return error
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -179,6 +224,19 @@ class Sharding:
                 while anyone_calls(False):
                     pass
 
+    def copied(self, make: Callable[[], Module]) -> Module:
+        with self._undone():
+            copy = make()
+        Sharding(copy, self.ranks, self.device, self._dtype, self.offload)
+        return copy
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for bare in self._bare:
+                stack.enter_context(bare.restored())
+            yield
+
     @contextmanager
     def unsharded(self, host: bool) -> Iterator[None]:
         copies = {}
@@ -190,9 +248,8 @@ class Sharding:
             for holder, name, parameter in list(slots(self._policy)):
                 holder[name] = copies[id(parameter)]
                 stack.callback(holder.__setitem__, name, parameter)
-            for bare in self._bare:
-                stack.enter_context(bare.restored())
-            yield
+            with self._undone():
+                yield
 
 
 class _Bare:
@@ -225,7 +282,7 @@ class _Bare:
             attributes.update(taken)
 
 
-def _fill_gradients(parameters: list[nn.Parameter]) -> None:
+def _fill_gradients(parameters: Iterable[Tensor]) -> None:
     """FSDP2 reduces only the gradients that exist, and ranks that differ in those would send unlike buffers."""
     for parameter in parameters:
         if parameter.requires_grad and parameter.grad is None:

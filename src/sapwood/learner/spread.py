@@ -21,6 +21,7 @@ from sapwood.learner.balance import deal_rows, needed_lengths
 from sapwood.learner.passes import collect
 from sapwood.plan import Pass
 from sapwood.policies import Policy, Request
+from sapwood.policies.patching import replaced
 
 _Loss = Callable[[np.ndarray, Mapping[str, Tensor]], Tensor]
 
@@ -107,13 +108,11 @@ class Spread:
                 done.append((work.scored, outputs))
             return loss
 
-        with torch.set_grad_enabled(request.loss is not None), ExitStack() as stack:
-            stack.enter_context(self.sharding.passes(media=bool(request.batch.has(MEDIA_NAME).any())))
-            if self._team is not None:
-                stack.enter_context(self._team.installed())
-            stack.enter_context(policy.running())
-            for number, share in enumerate(shares, 1):
-                self.sharding.run(partial(compute, *share), last=number == len(shares))
+        with torch.set_grad_enabled(request.loss is not None), policy.running(), ExitStack() as stack:
+            if (team := self._team) is not None:
+                stack.enter_context(replaced(team.decoder, "forward", partial(team.forward, team.decoder.forward)))
+            media = bool(request.batch.has(MEDIA_NAME).any())
+            self.sharding.run([partial(compute, *share) for share in shares], media)
         with together():
             if failures:
                 raise failures[0]

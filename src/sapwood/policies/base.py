@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from sapwood.distributed.access import copied, sharding_of
+from sapwood.distributed.waiting import due_dtype, frozen_copy
 from sapwood.kernels.head import Head, Scores, Targets, head_loss, head_scores
 from sapwood.kernels.upload import upload
 from sapwood.plan import Pass
@@ -86,7 +88,7 @@ class Policy(nn.Module):
         """Raises ValueError, naming the row, if the model cannot take the batch."""
         raise NotImplementedError
 
-    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> list[Pass]:
+    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> Sequence[Pass]:
         """Passes that score these rows. Only with `hold` may a pass have children."""
         raise NotImplementedError
 
@@ -106,7 +108,8 @@ class Policy(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        # Offloaded weights lie on the host between passes.
+        return sharding.device if (sharding := sharding_of(self)) else next(self.parameters()).device
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
@@ -122,14 +125,14 @@ class Policy(nn.Module):
         kept: dict[int, Any] = {id(part): part for part in (self.tokenizer, self.processor)}
         # Autocast would round these for every product, so rounding them once changes no result.
         products = (module for block in self.blocks() for module in block.modules() if type(module) is nn.Linear)
-        rounded = {id(module.weight) for module in products if module.weight.dtype == torch.float32}
+        rounded = {id(module.weight) for module in products if due_dtype(module.weight) == torch.float32}
         for weight in self.parameters():
             dtype = self.compute_dtype if id(weight) in rounded else None
             if weight.requires_grad:
-                kept[id(weight)] = nn.Parameter(weight.detach().to(dtype or weight.dtype, copy=True), False)
+                kept[id(weight)] = frozen_copy(weight, dtype or due_dtype(weight))
             else:
                 kept[id(weight)] = weight
-        return copy.deepcopy(self, kept)
+        return copied(self, lambda: copy.deepcopy(self, kept))
 
     def blocks(self, vision: bool = True) -> list[nn.Module]:
         """The repeated layers: the units of activation checkpointing and of sharding.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from sapwood.distributed import waiting, world_size
 from sapwood.policies.adapters import adapted
 from sapwood.policies.base import DTYPES, Policy, vision_tower
 from sapwood.policies.language import VALUE_HEAD_FILE, LanguagePolicy
@@ -51,7 +53,9 @@ def load_policy(
     if isinstance(model, str | PathLike):
         source = find_source(model, revision, trust_remote_code)
         is_frozen = trainable is False or lora is not None or source.base() is not source
-        model = read_model(source, DTYPES[precision] if is_frozen else torch.float32)
+        # A new adapter is drawn in its base's dtype.
+        with waiting.stored_dtypes() if world_size() > 1 and lora is None else nullcontext():
+            model = read_model(source, DTYPES[precision] if is_frozen else torch.float32)
         tokenizer, processor = read_companions(source)
     elif not isinstance(model, nn.Module):
         raise ValueError(f"`model` takes a hub name, a folder or a transformers model, not a {type(model).__name__}.")
@@ -59,15 +63,20 @@ def load_policy(
         _check_causal(model)
     model = adapted(model, lora)
     _freeze(model, trainable, freeze_vision)
+    if source is not None and world_size() > 1:
+        waiting.leave_waiting(model, device)
     _cast(model, DTYPES[precision])
-    model.to(device)
+    waiting.move(model, device)
     settings = {"layout": layout, "precision": precision, "tokenizer": tokenizer, "processor": processor}
     if actions is not None:
         from sapwood.policies.robot import robot_policy
 
-        return robot_policy(model, actions, activation_checkpointing=activation_checkpointing, **settings)
-    policy = LanguagePolicy(model, activation_checkpointing=activation_checkpointing, **settings)
+        policy = robot_policy(model, actions, source, activation_checkpointing=activation_checkpointing, **settings)
+    else:
+        policy = LanguagePolicy(model, activation_checkpointing=activation_checkpointing, **settings)
     if value_head:
+        if not isinstance(policy, LanguagePolicy):
+            raise ValueError(f"A {type(model).__name__} gives only logits, so it can have no `value_head`.")
         policy.value_head = _value_head(policy, source).to(device).requires_grad_(trainable is not False)
     return policy
 
@@ -125,7 +134,7 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
     for name, parameter in model.named_parameters():
         if parameter.dtype in DTYPES.values():
             is_wide = parameter.requires_grad or any(part in name for part in delicate)
-            parameter.data = parameter.data.to(torch.float32 if is_wide else dtype)
+            waiting.cast(parameter, torch.float32 if is_wide else dtype)
 
 
 def _value_head(policy: LanguagePolicy, source: Source | None) -> nn.Linear:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.distributed import gathered, rank
 from sapwood.kernels.upload import upload
 from sapwood.policies import Policy
 from sapwood.policies.language import LanguagePolicy
@@ -36,35 +37,38 @@ def sample(
     """`n` responses to each prompt, in order. Temperature 0 is greedy.
 
     A response ends with the model's end token, or one of the `stop` tokens, which stays in it; otherwise it is
-    `truncated`. With no seed, one is drawn from torch's generator.
+    `truncated`. With no seed, one is drawn from torch's generator. On a sharded policy every rank must call it,
+    with prompts of its own or none.
     """
-    own_way = getattr(policy, "sample_responses", None)
-    if own_way is None and not isinstance(policy, LanguagePolicy):
-        raise ValueError(f"`sample` takes a policy from `load_policy`, not a {type(policy).__name__}.")
-    if not all(isinstance(count, int | np.integer) and count >= 1 for count in (n, max_new_tokens)):
-        raise ValueError(
-            f"`n` and `max_new_tokens` must be whole numbers, 1 or more, not {n!r} and {max_new_tokens!r}."
-        )
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"`temperature` must be a finite number, 0 or more, not {temperature}.")
-    stops = [] if stop is None else np.ravel(list(stop) if isinstance(stop, Iterable) else stop).tolist()
-    if not all(isinstance(token, int) for token in stops):
-        raise ValueError(f"`stop` takes token ids, not {stop!r}.")
-    # A response of one token makes the planner compute each whole prompt and read its last position.
-    batch = Rollouts.from_rows({"prompt": prompt, "response": [0]} for prompt in prompts)
-    batch = batch if media is None else batch.with_columns(media=media)
-    seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
+    with gathered(policy):
+        own_way = getattr(policy, "sample_responses", None)
+        if own_way is None and not isinstance(policy, LanguagePolicy):
+            raise ValueError(f"`sample` takes a policy from `load_policy`, not a {type(policy).__name__}.")
+        if not all(isinstance(count, int | np.integer) and count >= 1 for count in (n, max_new_tokens)):
+            raise ValueError(
+                f"`n` and `max_new_tokens` must be whole numbers, 1 or more, not {n!r} and {max_new_tokens!r}."
+            )
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"`temperature` must be a finite number, 0 or more, not {temperature}.")
+        stops = [] if stop is None else np.ravel(list(stop) if isinstance(stop, Iterable) else stop).tolist()
+        if not all(isinstance(token, int) for token in stops):
+            raise ValueError(f"`stop` takes token ids, not {stop!r}.")
+        # A response of one token makes the planner compute each whole prompt and read its last position.
+        batch = Rollouts.from_rows({"prompt": prompt, "response": [0]} for prompt in prompts)
+        batch = batch if media is None else batch.with_columns(media=media)
+        seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
 
-    def choose(logits: Tensor, rows: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-        return draw(logits, temperature, uniform(seed, rows, step))
+        def choose(logits: Tensor, rows: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+            # Ranks that pass the same seed and prompts still draw different samples.
+            return draw(logits, temperature, uniform(seed, rows + (rank() << 40), step))
 
-    with torch.no_grad(), policy.running():
-        if own_way is not None:
-            rows = own_way(batch, n=n, max_new_tokens=max_new_tokens, draw=choose)
-        else:
-            assert isinstance(policy, LanguagePolicy)
-            _check(policy, batch, max_new_tokens)
-            rows = decode(policy, batch, n, max_new_tokens, choose, stops + policy.end_tokens())
+        with torch.no_grad(), policy.running():
+            if own_way is not None:
+                rows = own_way(batch, n=n, max_new_tokens=max_new_tokens, draw=choose)
+            else:
+                assert isinstance(policy, LanguagePolicy)
+                _check(policy, batch, max_new_tokens)
+                rows = decode(policy, batch, n, max_new_tokens, choose, stops + policy.end_tokens())
     groups, images = fresh_ids(len(batch)), batch.column("media")
     for number, prompt in enumerate(batch.column("prompt")):
         for row in rows[number * n : (number + 1) * n]:
