@@ -171,7 +171,7 @@ class Policy(Section):
     trust_remote_code: bool = False
     activation_checkpointing: bool = False
     value_head: bool = False
-    frozen: Items = Field(default_factory=list)
+    freeze_vision: bool = False
 
 
 class Eval(Section):
@@ -239,9 +239,7 @@ class Config(Section):
 
     def policy_options(self) -> dict[str, Any]:
         """The keywords of `load_policy`."""
-        options = self.policy.model_dump(exclude={"frozen"})
-        if frozen := self.policy.frozen:
-            options["trainable"] = lambda name: not any(str(part) in name for part in frozen)
+        options = self.policy.model_dump()
         return options if self.lora is None else options | {"lora": _lora_config(self.lora)}
 
 

@@ -1,7 +1,7 @@
 """Tables of settings that refuse unknown keys, and say so by their dotted names."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -24,9 +24,8 @@ class Section(BaseModel):
     def dotted_keys(cls, prefix: str = "") -> Iterator[str]:
         for name, field in cls.model_fields.items():
             yield (key := f"{prefix}.{name}".lstrip("."))
-            for kind in (field.annotation, *get_args(field.annotation)):
-                if isinstance(kind, type) and issubclass(kind, Section):
-                    yield from kind.dotted_keys(key)
+            if isinstance(kind := field.annotation, type) and issubclass(kind, Section):
+                yield from kind.dotted_keys(key)
 
 
 def _describe(section: type[Section], problem: Mapping[str, Any], prefix: str) -> str:

@@ -13,7 +13,7 @@ from sapwood.tasks.tables import Example, column_images, require_column
 from sapwood.textfiles import read_text
 
 # Text longer than this, for each token allowed, is over-long without being tokenised.
-MAX_CHARACTERS_PER_TOKEN = 64
+MAX_BYTES_PER_TOKEN = 64
 _PLACEHOLDER = "\ue000reply\ue000"
 
 
@@ -41,6 +41,13 @@ def prompt_of(example: Example, config: Config) -> Any:
     value = require_column(example, config.data.prompt, " Name the column of prompts with `data.prompt`.")
     check_messages(value, example, config.data.prompt)
     return value
+
+
+def utf8_size(text: str, example: Example) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{example.where}: {text[error.start]!r} is half a character, not valid Unicode.") from None
 
 
 def context_length(policy: Any) -> int:
@@ -97,35 +104,34 @@ class Encoder:
         except (TemplateError, TypeError) as error:
             raise ValueError(f"{example.where}: the chat template cannot take these messages: {error}") from None
 
-    def prompt(
-        self, conversation: str | Messages, example: Example, text: str | None = None, *, pixels: bool = True
-    ) -> Prompt:
-        """The tokens of `text`, by default the opened conversation and the prefill. Images count only with `pixels`."""
+    def prompt(self, conversation: str | Messages, example: Example, text: str | None = None) -> Prompt:
+        """The tokens of `text`, by default the opened conversation and the prefill."""
         text = self.render(conversation, example) + self.data.prefill if text is None else text
-        images = [] if isinstance(conversation, str) else self._with_images(conversation, example)[1]
-        if images and pixels:
+        if images := self._images(conversation, example):
             assert self.processor is not None
             opened = [open_image(image, example) for image in images]
             inputs = dict(self.processor(text=[text], images=[opened], return_tensors="pt", add_special_tokens=False))
             inputs.pop("attention_mask", None)
             return Prompt(inputs.pop("input_ids")[0].tolist(), inputs)
-        for image in images:
-            locate_image(image, example)
         # A chat template writes its own special tokens, as does a user who has applied one already.
         is_raw = isinstance(conversation, str) and not text.startswith(self.tokenizer.bos_token or "\0")
-        try:
-            ids = self.tokenizer(text, add_special_tokens=is_raw, verbose=False)["input_ids"]
-        except TypeError:
-            raise ValueError(f"{example.where}: the text is not valid Unicode.") from None
+        ids = self.tokenizer(text, add_special_tokens=is_raw, verbose=False)["input_ids"]
         if not ids:
             raise ValueError(f"{example.where}: the prompt has no tokens.")
         return Prompt(ids)
 
     def fits(self, conversation: str | Messages, example: Example, limit: int, text: str | None = None) -> bool:
+        """Whether the text is within `limit` tokens. Images are only looked for: processing them all takes long."""
         text = self.render(conversation, example) + self.data.prefill if text is None else text
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * limit:
+        size = utf8_size(text, example)
+        if size > MAX_BYTES_PER_TOKEN * limit:
             return False
-        return len(self.prompt(conversation, example, text, pixels=False).ids) <= limit
+        if images := self._images(conversation, example):
+            for image in images:
+                locate_image(image, example)
+            return len(self.tokens(text)) <= limit
+        # A token is a byte or more, and few are added, so most prompts need no tokenising here.
+        return size + 8 <= limit or len(self.prompt(conversation, example, text).ids) <= limit
 
     def tokens(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -160,6 +166,9 @@ class Encoder:
             raise ValueError("The chat template drops earlier assistant turns, so it cannot serve for several turns.")
         ids = self.tokens(rendered.partition(_PLACEHOLDER)[2] + self.data.prefill)
         return ids[1:] if ids[:1] == [end] else ids
+
+    def _images(self, conversation: str | Messages, example: Example) -> list[Any]:
+        return [] if isinstance(conversation, str) else self._with_images(conversation, example)[1]
 
     def _with_images(self, messages: Messages, example: Example) -> tuple[Messages, list[Any]]:
         in_parts, images = with_image_parts(messages, column_images(self.config, example), example.where)

@@ -9,7 +9,7 @@ from sapwood.learner import Learner
 from sapwood.policies import Policy
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome
-from sapwood.tasks.encoding import MAX_CHARACTERS_PER_TOKEN, Encoder, check_messages, prompt_of
+from sapwood.tasks.encoding import MAX_BYTES_PER_TOKEN, Encoder, check_messages, prompt_of, utf8_size
 from sapwood.tasks.images import Messages
 from sapwood.tasks.tables import Example, read_splits, require_column
 from sapwood.tasks.text import EVAL_CHUNK, TextTask
@@ -81,7 +81,7 @@ class Written(TextTask):
 
     def _fits(self, example: Example) -> bool:
         for before, given, written in self._texts(example):
-            if len(written) > MAX_CHARACTERS_PER_TOKEN * self.encoder.context:
+            if utf8_size(written, example) > MAX_BYTES_PER_TOKEN * self.encoder.context:
                 return False
             room = self.encoder.context - len(self.encoder.tokens(written))
             if not self.encoder.fits(before, example, min(room, self.config.data.max_prompt_tokens or room), given):

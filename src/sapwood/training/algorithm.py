@@ -127,6 +127,8 @@ class Algorithm:
         for column, model in frozen.items():
             batch = _filled(batch, column, model.score(batch).log_probs) if column in lacking else batch
         metrics = {"kl/coefficient": self.kl_coefficient} if self.kl_coefficient else {}
+        if {"old_log_probs", "teacher_log_probs"} <= self.needs:
+            metrics["teacher/kl"] = advantages.mean_kl(batch.with_columns(ref_log_probs=batch["teacher_log_probs"]))
         if self._kl_in_reward:
             metrics["kl/mean"] = advantages.mean_kl(batch, self._estimator)
             batch = advantages.kl_penalty(batch, self.kl_coefficient, self._estimator)

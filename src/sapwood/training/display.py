@@ -68,7 +68,7 @@ class Display:
 
         def advance(metrics: Mapping[str, Any]) -> None:
             shown = [name for name in ("reward", "loss", "entropy") if metrics.get(name) is not None]
-            text = "  ".join([*(f"{name} {metrics[name]:.3f}" for name in shown), f"{metrics['time/step']:.1f} s"])
+            text = "  ".join([*(f"{name} {metrics[name]:z.3f}" for name in shown), f"{metrics['time/step']:.1f} s"])
             bar.update(task, completed=metrics["step"], description=text)
             if not self._has_bar:
                 self.say(f"step {metrics['step']}/{steps}  {text}")

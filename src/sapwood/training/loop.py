@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import set_seed
 
 from sapwood import distributed
@@ -42,9 +43,15 @@ def run(config: Config, out: Path | None, name: str, resume: bool, overwrite: bo
         for change in start.changes:
             display.say(f"Changed since the run began: {change}.")
         trainer = Trainer(task, algorithm, folder, display, start, began)
-        trainer.begin(settings, start, stack)
-        trainer.train()
-        trainer.finish()
+        try:
+            trainer.begin(settings, start, stack)
+            trainer.train()
+        except torch.OutOfMemoryError as error:
+            error.add_note(
+                f"Lower `update.max_tokens` ({trainer.learner.max_tokens}) or `sampling.max_new_tokens`, set "
+                "`policy.activation_checkpointing = true`, use `lora`, or shard the model with torchrun."
+            )
+            raise
         return Run(folder.path, trainer.learner.policy)
 
 
@@ -108,13 +115,13 @@ class Trainer:
             with self.display.progress(state.step) as advance:
                 while state.step < config.steps:
                     advance(self.step())
-                    self.stop_if_told(received())
-                    if config.checkpoint.every and (
-                        state.step % config.checkpoint.every == 0 or state.step == config.steps
-                    ):
+                    every = config.checkpoint.every
+                    if every and (state.step % every == 0 or state.step == config.steps):
                         self.save()
+                    self.stop_if_told(received())
                     self.evaluate()
-            self.stop_if_told(received())
+                    self.stop_if_told(received())
+            self.finish()
 
     def step(self) -> dict[str, Any]:
         config, times = self.config, [time.perf_counter()]

@@ -1,5 +1,6 @@
 """One self-contained page about one run or several. It has no script, and everything in it is escaped."""
 
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -85,5 +86,19 @@ def _view(run: Run) -> dict[str, Any]:
         | {"Evaluation": sum(e["seconds"] for e in evals)},
         "rows": rows,
         "computed": computed,
-        "seconds_saved": total("time/update") * (rows / computed - 1) if computed else 0.0,
+        "seconds_saved": max(0.0, rows - computed) * _seconds_per_token(metrics),
     }
+
+
+def _seconds_per_token(metrics: list[dict[str, Any]]) -> float:
+    """What one more token costs an update. The mean overstates it, since the optimiser's time is fixed."""
+    tokens, seconds = (
+        [line[name] for line in metrics[len(metrics) > 1 :]] for name in ("tokens/computed", "time/update")
+    )
+    if not sum(tokens):
+        return 0.0
+    mean = sum(seconds) / sum(tokens)
+    if len(tokens) < 5 or max(tokens) < 2 * min(tokens):
+        return mean
+    slope = statistics.linear_regression(tokens, seconds).slope
+    return slope if 0 < slope < mean else mean

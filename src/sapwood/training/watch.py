@@ -91,7 +91,7 @@ class Watch:
     def _sampler(self, metrics: Metrics) -> str | None:
         one_step = self.config.update.epochs == self.config.update.minibatches == 1
         gap = metrics.get("sampler/old/abs_diff", metrics.get("sampler/current/abs_diff", 0) if one_step else 0)
-        if gap <= 0.1:
+        if gap <= 0.1 or self.config.correction.reweight is not None:
             return None
         return (
             f"The sampler and the learner are apart: their log-probs differ by {gap:.2g} a token. Give the sampler the "
