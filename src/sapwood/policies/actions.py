@@ -1,0 +1,161 @@
+"""Robot actions as tokens, by OpenVLA's conventions. A is the number of dimensions in an action."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sapwood.rollouts.columns import as_array
+from sapwood.rollouts.trajectories import check_decoding
+
+_FILE, _VERSION = "actions.json", 1
+_EPSILON = 1e-8  # OpenVLA's, so that a dimension that never moves does not divide by zero
+
+
+@dataclass(frozen=True)
+class ActionTokens:
+    """Each dimension of an action is one of the `bins` token ids from `first_id` on; the last id is the lowest value.
+
+    `decoding` is `parallel` (a chunk from one bidirectional pass, normalised over the action ids alone) or
+    `autoregressive` (token by token, normalised over the whole vocabulary). An update needs no more than that.
+
+    To act, a policy must also know `action_dim` and `chunk`, the actions per call. `low` and `high` are the
+    robot's values for -1 and 1, on the dimensions that `mask` selects (all by default). With `gripper="libero"`
+    the last dimension is learned as 0 (closed) to 1 (open), and commanded as +1 or -1. `state_dim` gives a
+    transformers model one more input token, projected from the robot's state.
+    """
+
+    first_id: int
+    bins: int = 256
+    decoding: str = "parallel"
+    _: KW_ONLY
+    action_dim: int | None = None
+    chunk: int = 1
+    low: Sequence[float] | None = None
+    high: Sequence[float] | None = None
+    mask: Sequence[bool] | None = None
+    gripper: str | None = None
+    state_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        check_decoding(self.decoding)
+        if self.state_dim is not None and self.decoding != "parallel":
+            raise ValueError(
+                "`state_dim` needs parallel decoding: like OpenVLA, an autoregressive policy reads no state."
+            )
+        if self.gripper not in (None, "libero"):
+            raise ValueError(f"`gripper` must be 'libero' or None, not {self.gripper!r}.")
+        if (self.low is None) != (self.high is None) or (self.mask is not None and self.low is None):
+            raise ValueError("Give `low` and `high` together; `mask` selects among their dimensions.")
+        if self.low is not None:
+            self._keep_statistics()
+        for name, least in {"first_id": 0, "bins": 2, "chunk": 1, "action_dim": 1, "state_dim": 1}.items():
+            value = getattr(self, name)
+            if value is None and name.endswith("_dim"):
+                continue
+            if not isinstance(value, Integral) or value < least:
+                raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+            object.__setattr__(self, name, int(value))
+
+    def _keep_statistics(self) -> None:
+        if self.action_dim is None:
+            object.__setattr__(self, "action_dim", np.size(self.low))  # type: ignore[arg-type]
+        for name, kind in {"low": float, "high": float, "mask": bool}.items():
+            if (value := getattr(self, name)) is not None:
+                array = _finite(name, value)
+                if array.shape != (self.action_dim,):
+                    raise ValueError(f"`{name}` has shape {list(array.shape)} for {self.action_dim} dimensions.")
+                object.__setattr__(self, name, tuple(array.astype(kind).tolist()))
+        if (np.array(self.low) > np.array(self.high)).any():
+            raise ValueError(f"`low` must not exceed `high`, but they are {self.low} and {self.high}.")
+
+    @classmethod
+    def from_statistics(
+        cls, statistics: Mapping[str, Any], *, bounds: str = "percentiles", first_id: int = 31744, **settings: Any
+    ) -> ActionTokens:
+        """From the `action` entry of OpenVLA's dataset statistics: its `percentiles` (LIBERO) or `extremes`."""
+        keys = {"percentiles": ("q01", "q99"), "extremes": ("min", "max")}.get(bounds)
+        if keys is None:
+            raise ValueError(f"`bounds` must be 'percentiles' or 'extremes', not {bounds!r}.")
+        if not all(key in statistics for key in keys):
+            raise ValueError(f"The statistics need `{keys[0]}` and `{keys[1]}`, but hold: {', '.join(statistics)}.")
+        return cls(first_id, low=statistics[keys[0]], high=statistics[keys[1]], mask=statistics.get("mask"), **settings)
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Writes `actions.json`, as an export does."""
+        (Path(folder) / _FILE).write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2), "utf-8")
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> ActionTokens:
+        path = Path(folder) / _FILE
+        try:
+            settings = json.loads(path.read_bytes())
+            if (version := settings.pop("version", None)) != _VERSION:
+                raise ValueError(f"it has version {version}, and this sapwood reads version {_VERSION}")
+            return cls(**settings)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"Cannot read {path}: {error}") from None
+
+    @property
+    def ids(self) -> range:
+        """The token ids that stand for actions."""
+        return range(self.first_id, self.first_id + self.bins)
+
+    @property
+    def tokens_per_call(self) -> int:
+        if self.action_dim is None:
+            raise ValueError("To act, the policy must know its action's size: pass `ActionTokens(action_dim=...)`.")
+        return self.chunk * self.action_dim
+
+    def encode(self, actions: Any) -> np.ndarray:
+        """[..., A] token ids of the robot's actions [..., A]. Values beyond the range take the outermost bin."""
+        values = self._per_action(_finite("actions", actions).astype(np.float64), "actions")
+        if self.gripper:
+            values[..., -1] = (1 - values[..., -1]) / 2
+        if self.low is not None:
+            values = np.where(self.mask or True, 2 * (values - self.low) / self._span - 1, values)
+        return self.ids.stop - np.digitize(values.clip(-1, 1), self._edges)
+
+    def decode(self, ids: Any) -> np.ndarray:
+        """[..., A] the robot's actions for token ids [..., A]. An id that is no action takes the nearest bin."""
+        tokens = self._per_action(_finite("ids", ids), "ids")
+        if tokens.size and tokens.dtype.kind not in "iu":
+            raise ValueError(f"`ids` must be integers, not {tokens.dtype}.")
+        midpoints = (self._edges[:-1] + self._edges[1:]) / 2
+        values = midpoints[(self.ids[-1] - tokens.astype(np.int64)).clip(0, self.bins - 2)]
+        if self.low is not None:
+            values = np.where(self.mask or True, 0.5 * (values + 1) * self._span + self.low, values)
+        if self.gripper:
+            values[..., -1] = -np.sign(2 * values[..., -1] - 1)
+        return values
+
+    @property
+    def _edges(self) -> np.ndarray:
+        return np.linspace(-1, 1, self.bins)
+
+    @property
+    def _span(self) -> np.ndarray:
+        return np.array(self.high) - np.array(self.low) + _EPSILON
+
+    def _per_action(self, array: np.ndarray, name: str) -> np.ndarray:
+        if not array.ndim or self.action_dim not in (None, array.shape[-1]):
+            size = self.action_dim or "its dimensions"
+            raise ValueError(f"`{name}` has shape {list(array.shape)}, but its last axis must be one action ({size}).")
+        return array
+
+
+def _finite(name: str, value: Any) -> np.ndarray:
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        raise ValueError(f"`{name}` {error}.") from None
+    if not np.isfinite(array).all():
+        raise ValueError(f"`{name}` holds a value that is not finite.")
+    return array

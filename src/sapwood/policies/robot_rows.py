@@ -1,0 +1,37 @@
+"""Checking and drawing action tokens, for every kind of robot policy. R rows of K action tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from sapwood.policies.actions import ActionTokens
+from sapwood.rollouts import Rollouts
+
+#: From [N, V] logits, and each one's sample number and place in its response, to [N] tokens and their log-probs.
+Draw = Callable[[Tensor, np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
+
+
+def check_action_ids(batch: Rollouts, actions: ActionTokens) -> None:
+    """With parallel decoding no other token has a probability. Masked ones are never read, so they may be anything."""
+    ids = np.concatenate([np.zeros(0, np.int64), *batch.column("response")])[batch.mask]
+    if (outside := (ids < actions.ids.start) | (ids >= actions.ids.stop)).any():
+        raise ValueError(
+            f"Row {batch.scored_rows[outside][0]}: `response` holds token {ids[outside][0]}, but the action ids are "
+            f"{actions.ids[0]} to {actions.ids[-1]}. Check `first_id`, or mask the token."
+        )
+
+
+def draw_chunks(
+    logits: Tensor, numbers: np.ndarray, draw: Draw, actions: ActionTokens
+) -> tuple[np.ndarray, np.ndarray]:
+    """[samples, K] tokens and log-probs from [R, K, bins] logits. `numbers` names the samples, row after row."""
+    length = logits.shape[1]
+    logits = logits.repeat_interleave(len(numbers) // len(logits), 0).flatten(0, 1)
+    bins, log_probs = draw(logits, numbers.repeat(length), np.tile(np.arange(length), len(numbers)))
+    return actions.first_id + bins.reshape(-1, length), log_probs.reshape(-1, length)
+
+
+def responses(tokens: np.ndarray, log_probs: np.ndarray) -> list[dict[str, Any]]:
+    return [{"response": ids, "rollout_log_probs": drawn} for ids, drawn in zip(tokens, log_probs, strict=True)]

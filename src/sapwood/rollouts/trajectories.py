@@ -1,0 +1,133 @@
+"""SimpleVLA-RL's padded batch: B episodes of T calls, each of K action tokens after a prompt padded to L."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.rollouts.batch import Rollouts
+from sapwood.rollouts.columns import PER_ROW_OR_TOKEN, PER_TOKEN, as_array
+from sapwood.rollouts.ids import fresh_ids
+
+# SimpleVLA-RL's name for a column, where it has one of its own.
+_THEIR_NAMES = {"reward": "complete", "group": "uid", "ref_log_probs": "ref_log_prob"}
+
+
+def check_decoding(decoding: str) -> None:
+    if decoding not in ("parallel", "autoregressive"):
+        raise ValueError(f"`decoding` must be 'parallel' or 'autoregressive', not {decoding!r}.")
+
+
+def trajectory_rows(data: Any, action_dim: int, decoding: str, temperature: float) -> Iterator[dict[str, Any]]:
+    """A row for each call that has a scored token. Nothing after an episode's end is looked at."""
+    check_decoding(decoding)
+    responses = _tensor(data, "responses", ("episodes", "calls", "tokens")).numpy()
+    episodes, calls, width = responses.shape
+    ids = _tensor(data, "input_ids", (episodes, calls, "length")).numpy()
+    attended = _tensor(data, "attention_mask", ids.shape).bool().numpy()
+    scored = _scored_tokens(data, action_dim, responses.shape)
+    media = {"pixel_values": _tensor(data, "pixel_values", (episodes, calls, ...))}
+    if data.get("proprio", None) is not None:
+        media["proprio"] = _tensor(data, "proprio", (episodes, calls, ...))
+    per_call = _per_call_columns(data, responses.shape)
+    per_episode = {name: values for name in ("reward", "group") if (values := _column(data, name)) is not None}
+    for name, values in per_episode.items():
+        if np.shape(values) != (episodes,):
+            raise ValueError(
+                f"`{name}` has shape {list(np.shape(values))}, but needs one value for each of {episodes}."
+            )
+
+    prompt_end = ids.shape[2] - (width if decoding == "autoregressive" else 0)
+    for index, episode in enumerate(fresh_ids(episodes)):
+        for call in range(-(-scored[index] // width)):
+            at, mask = (index, call), np.arange(width) < scored[index] - call * width
+            response = responses[at]
+            if decoding == "autoregressive":
+                response = ids[at][prompt_end:]
+                if prompt_end < 0 or (response != responses[at])[mask].any():
+                    raise ValueError(
+                        f"Episode {index}, call {call}: with autoregressive decoding `input_ids` must end in "
+                        "`responses`. If they hold the prompt alone, pass decoding='parallel'."
+                    )
+            yield {
+                "prompt": ids[at][:prompt_end][attended[at][:prompt_end]],
+                "response": response,
+                "mask": mask,
+                "media": {name: tensor[at][None] for name, tensor in media.items()},
+                "temperature": temperature,
+                "episode": episode,
+                "step": call,
+                "trajectory": index,
+                **{name: values[at] for name, values in per_call.items()},
+                **{name: values[index] for name, values in per_episode.items()},
+            }
+
+
+def pad_trajectories(batch: Rollouts, scores: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """[B, T * K] like `old_log_probs`, from one tensor for each row of `batch`, and 0 after an episode's end.
+
+    `batch` comes from `Rollouts.from_trajectories`, and `shape` is that of its `responses`.
+    """
+    if len(scores) != len(batch) or not batch.has("trajectory").all():
+        raise ValueError("Pass rows made by `Rollouts.from_trajectories`, and one tensor of scores for each.")
+    if len(shape) != 3:
+        raise ValueError(f"`shape` must be that of `responses`, [episodes, calls, tokens], not {list(shape)}.")
+    padded = scores[0].new_zeros(tuple(shape)) if len(scores) else torch.zeros(tuple(shape))
+    for episode, call, values in zip(batch.column("trajectory"), batch.column("step"), scores, strict=True):
+        if episode >= shape[0] or call >= shape[1] or len(values) != shape[2]:
+            raise ValueError(f"Episode {episode}, call {call}, of {len(values)} tokens is outside {list(shape)}.")
+        padded[episode, call] = values
+    return padded.flatten(1)
+
+
+def _tensor(data: Any, name: str, shape: tuple[Any, ...]) -> Tensor:
+    """`shape` holds sizes, names for free sizes, and may end in `...`."""
+    if (value := data.get(name, None)) is None:
+        raise ValueError(f"The trajectories have no `{name}`.")
+    tensor = torch.as_tensor(value).detach()
+    has_rank = tensor.ndim >= len(shape) if shape[-1] is ... else tensor.ndim == len(shape)
+    if not has_rank or any(isinstance(n, int) and n != size for n, size in zip(shape, tensor.shape, strict=False)):
+        wanted = ", ".join("..." if n is ... else str(n) for n in shape)
+        raise ValueError(f"`{name}` has shape {list(tensor.shape)}, but must be [{wanted}].")
+    return tensor if shape[-1] is ... else tensor.cpu()  # pixels stay where they are
+
+
+def _scored_tokens(data: Any, action_dim: int, shape: tuple[int, ...]) -> list[int]:
+    episodes, calls, width = shape
+    if not isinstance(action_dim, Integral) or action_dim < 1 or not width or width % action_dim:
+        raise ValueError(
+            f"`responses` has {width} tokens a call, which is not whole actions of `action_dim` {action_dim}."
+        )
+    recorded = calls * width // action_dim
+    steps = _tensor(data, "finish_step", (episodes,)).tolist()
+    for index, step in enumerate(steps):
+        if not 0 <= step <= recorded or step != int(step):
+            raise ValueError(
+                f"Episode {index}: `finish_step` is {step}, but must be a whole number of environment steps "
+                f"from 0 to the {recorded} recorded."
+            )
+    return [int(step) * action_dim for step in steps]
+
+
+def _column(data: Any, name: str) -> Any:
+    value = data.get(name, None)
+    return data.get(_THEIR_NAMES.get(name, name), None) if value is None else value
+
+
+def _per_call_columns(data: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    episodes, calls, width = shape
+    columns = {}
+    for name in (*PER_TOKEN, *PER_ROW_OR_TOKEN):
+        if (value := _column(data, name)) is None:
+            continue
+        array = as_array(value)
+        if array.shape in (shape, (episodes, calls * width)):
+            columns[name] = array.reshape(shape)
+        elif array.shape == (episodes,) and name in PER_ROW_OR_TOKEN:
+            columns[name] = array[:, None].repeat(calls, axis=1)
+        else:
+            raise ValueError(f"`{name}` has shape {list(array.shape)}, but must be [{episodes}, {calls * width}].")
+    return columns
