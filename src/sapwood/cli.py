@@ -1,5 +1,6 @@
 """The `sapwood` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import os
 import sys
 import time
@@ -24,6 +25,8 @@ app = typer.Typer(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal lacks must not end a run
     app(prog_name="sapwood")
 
 

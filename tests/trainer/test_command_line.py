@@ -27,6 +27,7 @@ def faulty(completions, **columns):
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     write_jsonl(folder / "questions.jsonl", [{"question": "a"}])
+    write_jsonl(folder / "roles.jsonl", [{"prompt": [{"role": "User", "content": "a"}]}])
     (folder / "broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     (folder / "unparsed.py").write_text("def f(:\n")
     return write_project(folder, MORE_REWARDS)
@@ -59,6 +60,8 @@ def project(tmp_path_factory):
             "data.train=questions.jsonl",
             ["questions.jsonl, line 1", "`prompt` is missing", "`question`", "`data.prompt`"],
         ),
+        ("data.train=roles.jsonl", ["roles.jsonl, line 1", "'User'", "`user`"]),
+        ('data.train="data\\train.jsonl"', ["single quotes"]),
         ("data.eval=broken.jsonl", ["broken.jsonl, line 2"]),
         ("data.max_prompt_tokens=2", ["16 of 16", "too long"]),
         ("reward.functions=reward.py:letters", ["reward.py", "`rewards.py`"]),

@@ -34,6 +34,7 @@ def read(source):
             "\ufeff\n" + CSV.replace("day\n", " day ,\r\n").replace("02\n", "02,\r\n,,,\r\n").replace("50,", "50,,"),
         ),
         ("a.csv", CSV.replace(",", ";").replace('";\n', '",\n')),
+        ("a.csv", CSV.replace(",", ", ").replace('", \n', '",\n')),
         ("a.tsv", CSV.replace(",", "\t").replace('"\t\n', '",\n')),
     ],
 )

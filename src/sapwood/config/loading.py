@@ -1,6 +1,7 @@
 """A configuration from its layers: the algorithm's preset, then the file, then the overrides."""
 
 import dataclasses
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -87,7 +88,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = " Write a path with / or in single quotes." if "\\" in text else ""
+        hint = " Write a path with / or in single quotes." if re.search("Unescaped|hex", str(error)) else ""
         raise ValueError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 

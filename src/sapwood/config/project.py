@@ -37,6 +37,8 @@ class Project:
     def path(self, name: str | PathLike[str], key: str) -> Path:
         if (found := self.find(name)) is not None:
             return found
+        if not str(name).isprintable():
+            raise ValueError(f"`{key}`: {name!r} does not exist. In TOML, write a path with / or in single quotes.")
         wanted = self.folder / Path(name).expanduser()
         missing = next(path for path in (wanted, *wanted.parents) if path.parent.is_dir())
         close = nearest(missing.name, (path.name for path in missing.parent.iterdir()))

@@ -8,12 +8,14 @@ from typing import Any
 from jinja2 import TemplateError
 
 from sapwood.config import Config
+from sapwood.errors import nearest, suggest
 from sapwood.tasks.images import Messages, locate_image, open_image, with_image_parts
 from sapwood.tasks.tables import Example, column_images, require_column
 from sapwood.textfiles import read_text
 
 # Text longer than this, for each token allowed, is over-long without being tokenised.
 MAX_BYTES_PER_TOKEN = 64
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _PLACEHOLDER = "\ue000reply\ue000"
 
 
@@ -23,18 +25,26 @@ class Prompt:
     media: dict[str, Any] | None = None
 
 
+def _is_content(content: Any) -> bool:
+    return isinstance(content, str) or (isinstance(content, list) and all(isinstance(part, dict) for part in content))
+
+
 def check_messages(value: Any, example: Example, column: str) -> None:
     """Text, or a conversation."""
     is_chat = isinstance(value, list) and all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
+        and (_is_content(message.get("content")) or (message.get("content") is None and message.get("tool_calls")))
         for message in value
     )
     if not (is_chat or isinstance(value, str)):
         raise ValueError(
             f'{example.where}: `{column}` must be text or a list of {{"role": ..., "content": ...}}, not {value!r:.80}.'
         )
+    # Templates pass any role through, so a slip would train on a conversation that the model never meets.
+    for role in {message["role"] for message in value} - _ROLES if is_chat else ():
+        if not role.isascii() or not role.strip() or nearest(role, _ROLES, 0.75):
+            raise ValueError(f"{example.where}: `{column}` has the role {role!r:.40}. {suggest(role, sorted(_ROLES))}")
 
 
 def prompt_of(example: Example, config: Config) -> Any:

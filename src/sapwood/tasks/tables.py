@@ -136,7 +136,8 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
     first_line = text.lstrip()[:10_000].partition("\n")[0].partition("\r")[0]
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in first_line  # then the spaces are layout, and no part of the values
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header, line = None, 1
     try:
         for cells in reader:
