@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 import sapwood as sw
+from sapwood import losses
+from sapwood.correction import Reject, Reweight
 from sapwood.losses.objective import MODEL_OUTPUTS, Objective
 
 
@@ -36,3 +38,32 @@ class Result:
         self.gradients = {name: x.grad.numpy() for name, x in outputs.items()}
         self.gradient = self.gradients.get("log_probs")
         self.metrics, self.statistics = objective.report(outputs)
+
+
+def every_loss():
+    """By label: each named loss, and the settings that take another path."""
+    named = {name: make() for name, make in losses.NAMED.items()}
+    return named | {
+        "clip_cov": losses.ClipCov(fraction=0.2, cov_low=0.05, cov_high=2.0),
+        "kl_cov": losses.KLCov(fraction=0.2, coefficient=1.0),
+        "dppo_tv": losses.DPPO(clip_low=0.005, clip_high=0.005, ratio_cap=1.2),
+        "dppo_kl": losses.DPPO(divergence="kl", clip_low=0.001, clip_high=0.001),
+        "decoupled_ppo": losses.DecoupledPPO(weight_cap=1.3, dual_clip=1.3),
+        "cispo masked": losses.CISPO(clip_low=0.2, mask_low=0.3, mask_high=0.4),
+        "rec ring": losses.REC(
+            clip="ring", ring_low=0.3, weight="ratio", regularizer="k2", regularizer_coefficient=0.1
+        ),
+        "rec sequence": losses.REC(clip="one-side", ratio="sequence", weight="advantage", temperature=3.0),
+        "sapo sequence": losses.SAPO(ratio="sequence"),
+        "ppo by row": losses.PPO(ratio="product"),
+        "ppo by action": losses.PPO(ratio="product", ratio_tokens=3),
+        "ppo drift": losses.PPO(max_row_kl=0.05),
+        "ppo normalised": losses.PPO(correction=Reweight(level="seq-sum", normalize=True)),
+        "ppo rejecting": losses.PPO(
+            correction=[Reject(low=0.7, high=1.4, policy="current"), Reject(level="seq-max", statistic="k3", high=0.2)]
+        ),
+        "dpo by mean": losses.DPO(beta=0.5, label_smoothing=0.1, aggregate="seq-mean-token-mean"),
+        "huber": losses.Value(clip=None, huber=0.5),
+        "shared trunk": losses.PPO() + 0.5 * losses.Value() - 0.1 * losses.Entropy() + 0.1 * losses.KL("k2"),
+        "twice": losses.GSPO() + losses.KL("k1+") + 0.5 * losses.KL("corrected_k3").where(expert=False),
+    }

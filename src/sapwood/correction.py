@@ -40,7 +40,7 @@ def diagnostics(
     sampler, rows = columns["rollout_log_probs"], columns["row"]
     wanted = torch.from_numpy(columns.present("rollout_log_probs"))
     if computed is not None:
-        wanted &= torch.from_numpy(computed)[rows]
+        wanted &= torch.tensor(computed)[rows]
     if not wanted.any():
         return {}
     metrics = _perplexity("sampler", _row_means(sampler[wanted], rows[wanted]))
@@ -74,7 +74,7 @@ def _gap(prefix: str, trainer: Tensor, sampler: Tensor, rows: Tensor) -> dict[st
         "abs_diff": gaps.abs().mean(),
         "max_abs_diff": gaps.abs().max(),
         "chi2_token": chi_squared(-gaps),
-        "chi2_seq": chi_squared(-row_gaps * rows.unique(return_counts=True)[1]),
+        "chi2_seq": chi_squared(-row_gaps * rows.unique_consecutive(return_counts=True)[1]),
         "log_ppl_diff": row_gaps.mean(),
         "log_ppl_abs_diff": row_gaps.abs().mean(),
         "log_ppl_diff_max": row_gaps.max(),

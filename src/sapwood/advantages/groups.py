@@ -132,7 +132,8 @@ def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
 def gdpo(batch: Rollouts, *, weights: Mapping[str, float] | None = None, eps: float = EPS) -> Rollouts:
     """GRPO on each reward column in `weights` separately; their weighted sum is whitened over the batch's tokens."""
     episodes = Episodes(batch, "gdpo")
-    check_range(strict=True, **{f"weights[{name}]": weight for name, weight in (weights or {}).items()})
+    for weight in (weights or {}).values():
+        check_range(strict=True, weights=weight)
     parts = [(weight, episodes.numbers(name)[episodes.last_row]) for name, weight in (weights or {}).items()]
     terms = np.array([w * _standardised(episodes.groups, r, eps) for w, r in parts or [(1.0, episodes.rewards)]])
     total = np.where(np.isnan(terms).all(0), np.nan, np.nansum(terms, 0))

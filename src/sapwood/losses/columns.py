@@ -34,7 +34,7 @@ class Columns:
         if name not in self._values:
             batch = self._batch
             values = _INDICES[name](batch) if name in _INDICES else batch.flat(name)[batch.mask]
-            self._values[name] = torch.from_numpy(values)
+            self._values[name] = torch.tensor(values)
         return self._values[name]
 
     def present(self, name: str) -> np.ndarray:

@@ -14,9 +14,15 @@ from sapwood.losses.settings import check_range
 from sapwood.losses.tokens import Tokens
 from sapwood.rollouts.ids import uniform
 
+_LOG_PROB_ROUNDING = 2e-5  # how far fp32 log-probs of one token can differ between two passes
+
 
 def _covariances(tokens: Tokens) -> Tensor:
     return (tokens.advantages - tokens.advantages.mean()) * (tokens.log_probs - tokens.log_probs.mean())
+
+
+def _how_many(fraction: float, tokens: Tokens) -> int:
+    return max(1, int(fraction * len(tokens.row)))
 
 
 def _first(tokens: Tokens, keys: Tensor, fraction: float, seed: int) -> Tensor:
@@ -25,7 +31,7 @@ def _first(tokens: Tokens, keys: Tensor, fraction: float, seed: int) -> Tensor:
     # Rows with the same tokens draw alike, and are told apart by whatever else their loss depends on.
     order = np.lexsort((tokens.old_log_probs.numpy(), tokens.advantages.numpy(), draws, keys.numpy()))
     chosen = torch.zeros(len(keys), dtype=torch.bool)
-    chosen[order[: max(1, int(fraction * len(keys)))]] = True
+    chosen[order[: _how_many(fraction, tokens)]] = True
     return chosen
 
 
@@ -76,7 +82,12 @@ class KLCov(ImportanceSampling):
         check_range(0, coefficient=self.coefficient)
 
     def prepare(self, tokens: Tokens) -> dict[str, Tensor]:
-        return super().prepare(tokens) | {"selected": _first(tokens, -_covariances(tokens), self.fraction, self.seed)}
+        covariances = _covariances(tokens)
+        last = covariances.argsort(descending=True)[_how_many(self.fraction, tokens) - 1]
+        # Rows that start alike have equal covariances but for rounding, which depends on the split. That is a tie.
+        rounding = _LOG_PROB_ROUNDING * (tokens.advantages[last] - tokens.advantages.mean()).abs()
+        covariances = torch.where((covariances - covariances[last]).abs() <= rounding, covariances[last], covariances)
+        return super().prepare(tokens) | {"selected": _first(tokens, -covariances, self.fraction, self.seed)}
 
     def surrogate(self, tokens: Tokens) -> Tensor:
         distances = (tokens.log_probs - tokens.old_log_probs).abs()

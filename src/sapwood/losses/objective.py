@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels.upload import upload
 from sapwood.losses.aggregation import count, token_weights
 from sapwood.losses.base import Loss, Term
 from sapwood.losses.columns import Columns
@@ -140,7 +141,7 @@ class Objective:
         if not len(share):
             return None
         device = torch.device("cpu") if outputs is None else next(iter(outputs.values())).device
-        on_device = _send(index[share], device)
+        on_device = upload(index[share], device)
 
         def fetch(name: str) -> Tensor:
             if name in MODEL_OUTPUTS:
@@ -148,7 +149,7 @@ class Objective:
                     raise ValueError(f"{type(bound.term).__name__} reads `{name}`, so it must list it in `needs`.")
                 if outputs is None:
                     return self._scored_first(name)[on_device].double()
-                return (outputs[name] if len(share) == len(index) else outputs[name][_send(share, device)]).double()
+                return (outputs[name] if len(share) == len(index) else outputs[name][upload(share, device)]).double()
             self._require(bound, name)
             whole = bound.constants[name] if name in bound.constants else self._columns[name]
             values = self._place(whole, device)[on_device]
@@ -156,10 +157,7 @@ class Objective:
                 return torch.where(values.isnan(), fetch("log_probs").detach(), values)
             return values
 
-        if not whole_rows:
-            return Tokens(fetch, None, 0, bound.checked)
-        rows, row_index = np.unique(self.batch.scored_rows[index[share]], return_inverse=True)
-        return Tokens(fetch, _send(row_index, device), len(rows), bound.checked)
+        return Tokens(fetch, fetch("row") if whole_rows else None, len(self.batch), bound.checked)
 
     def _scored_first(self, name: str) -> Tensor:
         if self._score is None:
@@ -169,12 +167,8 @@ class Objective:
 
     def _place(self, whole: Tensor, device: torch.device) -> Tensor:
         if (key := (id(whole), device)) not in self._placed:
-            self._placed[key] = whole.to(device, non_blocking=True)
+            self._placed[key] = upload(whole, device)
         return self._placed[key]
-
-
-def _send(index: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(index).to(device, non_blocking=True)
 
 
 def weighted_sum(term: Term, tokens: Tokens, weights: Tensor) -> Tensor:
