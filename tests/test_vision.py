@@ -61,13 +61,22 @@ def test_the_tower_runs_once_for_equal_images(family, max_tokens):
     assert len(calls) == 3
 
 
+def test_the_tower_runs_once_even_where_the_prompt_is_short_beside_the_responses():
+    policy, (prompt, media) = policy_of("idefics3"), image_prompt("idefics3", [1], 0)
+    batch = sw.Rollouts.from_rows({"prompt": prompt, "response": [token] * 120, "media": media} for token in (3, 4))
+    calls, hook = counting_tower(policy.model)
+    with hook:
+        sw.Learner(policy, max_tokens=200).score(batch)
+    assert len(calls) == 1
+
+
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-def test_a_held_prefix_may_end_inside_an_image(family):
+def test_a_held_prefix_may_end_between_images(family):
     prompt, media = image_prompt(family, [1, 1], 0, before=[1] * 20)
-    first, second = prompt.index(IMAGE), len(prompt) - 6
+    second = len(prompt) - 6
     rows = [{"prompt": prompt, "response": [3, 4], "media": media, "advantages": 1.0}]
     rows.append(rows[0] | {"prompt": [*prompt[: second - 1], 9, *prompt[second:]], "advantages": -1.0})
-    assert rows[1]["prompt"] != prompt and first < second
+    assert prompt[second - 1 : second + 1] == [START, IMAGE]
     assert_matches_reference(sw.Learner(policy_of(family), max_tokens=8), sw.Rollouts.from_rows(rows), LOSS)
 
 

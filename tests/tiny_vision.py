@@ -25,6 +25,11 @@ CONFIGS = {
     "smolvlm": _TILES,
     "llava": _CLIP,
     "llava_next": _CLIP | {"image_grid_pinpoints": [[16, 32], [32, 16]]},
+    "mistral3": {
+        "text_config": TINY | {"model_type": "mistral"},
+        "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 32},
+        "image_token_index": IMAGE,
+    },
     "qwen2_vl": _QWEN | {"text_config": TINY | _AXES, "vision_config": _GRID | {"embed_dim": 16, "hidden_size": 32}},
     "qwen2_5_vl": _QWEN
     | {"text_config": TINY | _AXES, "vision_config": _GRID | {"window_size": 8, "fullatt_block_indexes": [1]}},
@@ -62,6 +67,9 @@ def image_prompt(family, sizes, seed, before=(1, 5), after=(7, 8)):
         for number, size in enumerate(sizes):
             mask[0, number, 8 * size :] = False
         shape, counts, media = [1, len(sizes), 3, 16, 16], [4] * len(sizes), {"pixel_attention_mask": mask}
+    elif family == "mistral3":
+        shape, counts = [len(sizes), 3, 16, 16], [2 * size for size in sizes]
+        media = {"image_sizes": torch.tensor([[16, 8 * size] for size in sizes])}
     elif family == "llava_next":
         shape, counts = [len(sizes), 3, 3, 16, 16], [16 + (36 if size == 1 else 40) for size in sizes]
         media = {"image_sizes": torch.tensor([[16, 32] if size == 1 else [32, 16] for size in sizes])}

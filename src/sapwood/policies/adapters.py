@@ -64,6 +64,10 @@ def save_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
     """Writes what `peft.PeftModel.from_pretrained` reads. `weights` is the model's whole `state_dict`."""
     peft = import_peft()
     ((name, config),) = copy.deepcopy(model.peft_config).items()
+    for key, weight in model.named_parameters():
+        is_saved = name in key.split(".") or (key.endswith(".bias") and getattr(config, "bias", "none") != "none")
+        if weight.requires_grad and not is_saved:
+            raise ValueError(f"`{key}` learns but is no part of the adapter, so it would be lost. Pass `merge=True`.")
     own = peft.get_peft_model_state_dict(model, weights, name, save_embedding_layers=False)
     own = {f"base_model.model.{key}": x.contiguous().clone() for key, x in own.items()}
     save_file(own, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.head import Head
+from sapwood.policies.layouts import rope_by_length, rope_switch
 
 if TYPE_CHECKING:
     from sapwood.policies.language import LanguagePolicy
@@ -28,6 +29,7 @@ class Continuation:
         self._ids = np.stack([np.pad(prompt, (self._start - len(prompt), 0), "edge") for prompt in prompts])
         self._is_padded = bool(self._padding.any())
         self._takes_positions = "position_ids" in inspect.signature(policy.model.forward).parameters
+        self._uses_cache, self._switch = policy.traits.cache != "none", rope_switch(policy.model)
         self._cache: dict[str, Any] = {}
         self._offsets = None
 
@@ -45,7 +47,13 @@ class Continuation:
 
     def _step(self, first: int) -> Tensor:
         policy = self._policy
-        if policy.traits.cache == "none":
+        if self._switch is not None and (past := self._ids.shape[1] - self._switch) > 0 and first:
+            # The cached keys were made with other angles. LongRoPE switches once, and dynamic RoPE at every token.
+            if self._media is not None or "dynamic" in str(rope_by_length(policy.model)):
+                self._uses_cache = False
+            elif past == 1:
+                first, self._cache = 0, {}
+        if not self._uses_cache:
             alone = self._media is not None or not policy.traits.side_by_side
             parts = self._ids[:, None] if alone else [self._ids]
             return torch.cat([self._run(policy.media.row_inputs(ids, self._start, self._media)) for ids in parts])

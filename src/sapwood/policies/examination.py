@@ -53,10 +53,12 @@ class _Trial:
         ordinary = np.setdiff1d(np.arange(1, min(policy.vocabulary, 1000)), list(policy.media.tokens.values()))
         self._ids = np.resize(np.random.default_rng(0).permutation(ordinary if len(ordinary) > 1 else 2), (2, _LENGTH))
         self._ids[1, :_SHARED] = self._ids[0, :_SHARED]
-        self._ids[1, _SHARED] = self._ids[0, _SHARED - 1]
+        if self._ids[1, _SHARED] == self._ids[0, _SHARED]:  # in a vocabulary of a few tokens
+            self._ids[1, _SHARED] += 1
         self._ids %= policy.vocabulary
         # The second row leaves the first for one token, so that a held prefix is followed by a pass of one.
         self._scored = np.arange(_LENGTH - 1) <= np.array([[_LENGTH], [_SHARED]])
+        self._scored[:, :2] = False  # work is spared where no output is read, which has to be right too
         rows = zip(self._ids, self._scored, strict=True)
         self._batch = Rollouts.from_rows({"prompt": ids[:1], "response": ids[1:], "mask": mask} for ids, mask in rows)
         self._logits, self._hidden = self._plain()
@@ -71,9 +73,11 @@ class _Trial:
                     stack.enter_context(replaced(config, "_attn_implementation_internal", "eager"))
             if isinstance(layer, nn.Module):
                 stack.enter_context(layer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[:1])))
-            logits = torch.cat(
-                [policy.model(input_ids=policy.send(x[None]), use_cache=False).logits for x in self._ids]
-            )
+            try:
+                outputs = [policy.model(input_ids=policy.send(ids[None]), use_cache=False) for ids in self._ids]
+            except (TypeError, ValueError, AttributeError, IndexError) as error:
+                raise ValueError(f"{type(policy.model).__name__} does not run on token ids alone: {error}") from error
+        logits = torch.cat([output.logits for output in outputs])
         if logits.shape[:-1] != self._ids.shape:
             raise ValueError(f"{type(policy.model).__name__} does not give one row of logits for each token.")
         return logits, torch.cat(seen) if [x.shape[:-1] for x in seen] == [(1, _LENGTH)] * 2 else None

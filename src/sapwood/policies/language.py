@@ -1,7 +1,7 @@
 """A causal transformers model, with or without a vision tower, as a policy."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,14 +82,14 @@ class LanguagePolicy(Policy):
                     f"has only {self.longest_row} positions."
                 )
 
-    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> list[Pass]:
+    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> Sequence[Pass]:
         kinds, in_rows = media_kinds(batch), self.layout == "rows"
         alone = kinds[rows] > 0 if in_rows or not self.media.shares else np.zeros(len(rows), bool)
         if in_rows and not self.traits.side_by_side:
             max_tokens = 1
         hold = hold and self.traits.holds and self.traits.head.path == "fused"
         passes = plan_passes(batch, rows[~alone], self.layout, max_tokens, hold=hold, kinds=kinds)
-        return passes + plan_passes(batch, rows[alone], "rows", 1) if alone.any() else passes
+        return [*passes, *plan_passes(batch, rows[alone], "rows", 1)] if alone.any() else passes
 
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
         if prefix is not None and not len(work.ids):

@@ -76,6 +76,15 @@ def rope_by_length(model: Any) -> str | None:
     return next((kind for kind in found if "dynamic" in kind or kind in ("longrope", "su")), None)
 
 
+def rope_switch(model: Any) -> int | None:
+    """The longest row that a RoPE which depends on the length leaves alone."""
+    config, kind = model.config.get_text_config(), rope_by_length(model)
+    if kind is None or "dynamic" in kind:
+        return None if kind is None else config.max_position_embeddings
+    settings = vars(config) | (getattr(config, "rope_parameters", None) or {})
+    return settings.get("original_max_position_embeddings") or config.max_position_embeddings
+
+
 def _mask_with_rule(*, mask_function: Callable[..., Tensor], **settings: Any) -> Tensor | None:
     mask = eager_mask(mask_function=mask_function, **settings)
     if mask is not None:

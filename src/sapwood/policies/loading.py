@@ -62,6 +62,8 @@ def load_policy(
     if actions is None:
         _check_causal(model)
     model = adapted(model, lora)
+    # transformers' own switch acts only in training mode, which sapwood leaves off.
+    activation_checkpointing |= any(vars(module).get("gradient_checkpointing") for module in model.modules())
     _freeze(model, trainable, freeze_vision)
     if source is not None and world_size() > 1:
         waiting.leave_waiting(model, device)

@@ -13,11 +13,15 @@ from sapwood.policies.attention import TreeAttend
 from sapwood.policies.continuation import Continuation
 from sapwood.policies.language import LanguagePolicy
 from sapwood.policies.media import blaming, media_kinds
-from sapwood.policies.memory import default_max_tokens
+from sapwood.policies.memory import prefill_tokens
 from sapwood.rollouts import Rollouts
 
 # Without gradients a pass keeps only keys and values, so it takes this many times the learner's tokens.
 _PREFILL_FACTOR = 4
+
+# Rows decoded together. More are taken in turn, which changes no draw.
+_ROWS_AT_ONCE = 512
+_CPU_CACHE_BYTES = 4 << 30
 
 
 class Decoder(Protocol):
@@ -26,6 +30,23 @@ class Decoder(Protocol):
 
     def advance(self, kept: np.ndarray, tokens: np.ndarray) -> Tensor:
         """Keeps these of the rows that were running, gives each its token and returns their next logits."""
+
+
+def prompts_at_once(policy: LanguagePolicy, prompts: Rollouts, n: int, max_new_tokens: int) -> int:
+    """As many as have room for their keys and values, should every response run to its limit."""
+    config, device = policy.model.config.get_text_config(), policy.device
+    settings = {name: getattr(config, name, None) for name in ("hidden_size", "num_attention_heads")} | vars(config)
+    hidden, heads, key_heads, width = (
+        int(np.max(settings.get(name) or 0))
+        for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    )
+    keys = (key_heads or heads) * (width or hidden // heads) if heads else hidden
+    size = (policy.compute_dtype or torch.float32).itemsize if device.type == "cuda" else 4
+    tokens = max(map(len, prompts.column("prompt")), default=0) * (n if policy.layout == "rows" else 1)
+    needed = 2 * keys * size * len(policy.blocks(vision=False)) * (tokens + n * max_new_tokens)
+    # Of the whole memory, not the free: a sample's rounding should not depend on what else is on the device.
+    room = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_CACHE_BYTES
+    return max(1, min(_ROWS_AT_ONCE // n, room // max(needed, 1)))
 
 
 def decoder_for(policy: LanguagePolicy, prompts: Rollouts, n: int) -> Decoder:
@@ -52,7 +73,7 @@ class TreeDecoder:
     def start(self) -> Tensor:
         policy, longest = self._policy, self._lengths.max()
         order, logits = [], []
-        for work in policy.plan(self._prompts, self._live, default_max_tokens(policy), hold=False):
+        for work in policy.plan(self._prompts, self._live, prefill_tokens(policy), hold=False):
             assert work.mask is not None
             attend = TreeAttend(work.mask, record=True)
             read, back = np.unique(work.sources, return_inverse=True)
@@ -184,7 +205,7 @@ def _decoded_together(policy: LanguagePolicy, lengths: np.ndarray, alone: np.nda
     alike = defaultdict(list)
     for row in np.argsort(-lengths, kind="stable").tolist():
         alike[-1 - row if alone[row] else 0 if policy.traits.cache == "padded" else lengths[row]].append(row)
-    parts, budget = [], _PREFILL_FACTOR * default_max_tokens(policy)
+    parts, budget = [], _PREFILL_FACTOR * prefill_tokens(policy)
     for rows in alike.values():
         while rows:
             count = max(1, budget // lengths[rows[0]])

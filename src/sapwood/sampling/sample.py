@@ -14,10 +14,7 @@ from sapwood.policies import Policy
 from sapwood.policies.language import LanguagePolicy
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.ids import fresh_ids, uniform
-from sapwood.sampling.decoders import decoder_for
-
-# Rows decoded together. More are taken in turn, which changes no sample.
-_ROWS_AT_ONCE = 512
+from sapwood.sampling.decoders import decoder_for, prompts_at_once
 
 # From [R, V] logits, the rows' numbers and the step to each row's token and its log-prob.
 Choose = Callable[[Tensor, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
@@ -50,9 +47,9 @@ def sample(
             )
         if not 0 <= temperature < math.inf:
             raise ValueError(f"`temperature` must be a finite number, 0 or more, not {temperature}.")
-        stops = [] if stop is None else np.ravel(list(stop) if isinstance(stop, Iterable) else stop).tolist()
+        stops = [] if stop is None else np.array(list(stop) if isinstance(stop, Iterable) else [stop]).tolist()
         if not all(isinstance(token, int) for token in stops):
-            raise ValueError(f"`stop` takes token ids, not {stop!r}.")
+            raise ValueError(f"`stop` takes single token ids, not {stop!r}.")
         # A response of one token makes the planner compute each whole prompt and read its last position.
         batch = Rollouts.from_rows({"prompt": prompt, "response": [0]} for prompt in prompts)
         batch = batch if media is None else batch.with_columns(media=media)
@@ -92,7 +89,7 @@ def decode(
 ) -> list[dict[str, Any]]:
     """The `response`, `rollout_log_probs` and `truncated` of `n` rows for each prompt."""
     rows: list[dict[str, Any]] = [{"response": [], "rollout_log_probs": []} for _ in range(len(prompts) * n)]
-    at_once = max(1, _ROWS_AT_ONCE // n)
+    at_once = prompts_at_once(policy, prompts, n, max_new_tokens)
     for first in range(0, len(prompts), at_once):
         part = prompts[first : first + at_once]
         decoder, running = decoder_for(policy, part, n), first * n + np.arange(len(part) * n)
