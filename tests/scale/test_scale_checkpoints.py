@@ -333,8 +333,9 @@ def test_an_export_replaces_the_last_one_and_keeps_the_users_files(tmp_path):
         assert {name: (tmp_path / name).read_text() for name in mine} == mine
 
 
-def test_an_export_that_another_model_would_hide_is_refused(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match=r"holds `adapter_config\.json`, which sapwood did not write"):
+@pytest.mark.parametrize(("name", "message"), [("adapter_config.json", "loaded instead"), ("config.json", "overwrite")])
+def test_an_export_that_would_be_hidden_or_lose_a_file_is_refused(tmp_path, name, message):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ValueError, match=message):
         fresh().export(tmp_path)
-    assert os.listdir(tmp_path) == ["adapter_config.json"]
+    assert os.listdir(tmp_path) == [name] and (tmp_path / name).read_text() == "{}"

@@ -220,6 +220,29 @@ def test_bad_input_on_one_rank_raises_on_all():
     on_ranks(2, refusals)
 
 
+def fails_midway():
+    learner = Program([], None).make(max_tokens=1)
+    good, bad = [row(9), row(8, first=2)], [row(9), row(8, first=2), row(5, first=3), row(7, first=4)]
+    with pytest.raises(ValueError, match="not five tokens"):
+        learner.forward_backward(own(bad), Fussy())
+    assert not any(x.any() for x in learner.gradients().values())
+    learner.forward_backward(own(good), Fussy())
+    want = learner.gradients()
+    with pytest.raises(ValueError, match="not five tokens"):
+        learner.forward_backward(own(bad), Fussy())
+    for call in (learner.optim_step, learner.gradients, partial(learner.update, own(good), Fussy())):
+        with pytest.raises(ValueError, match="failed midway"):
+            call()
+    learner.policy.zero_grad()
+    learner.forward_backward(own(good), Fussy())
+    torch.testing.assert_close(learner.gradients(), want, rtol=0, atol=0)
+
+
+def test_no_step_takes_the_gradient_of_a_call_that_failed_midway():
+    fails_midway()
+    on_ranks(2, fails_midway)
+
+
 def bad_image():
     rows = image_rows("llava")
     learner = Program([], None, model=partial(tiny_vlm, "llava")).make(max_tokens=30)

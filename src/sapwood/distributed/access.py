@@ -44,6 +44,11 @@ def copied(policy: Module, make: Callable[[], Module]) -> Module:
     return make() if sharding is None else sharding.copied(make)
 
 
+def free_bytes(device: torch.device) -> int:
+    """With what torch has taken from the driver and is not using."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")  # importing DTensor would cost a lone process half a second
 

@@ -42,7 +42,8 @@ _DATA_FILE = re.compile(r"tensors-[0-9a-f]{8}-\d+\.bin")
 def write(folder: Path, tensors: Mapping[str, Tensor], state: Any) -> None:
     """Saves tensors, which may be sharded, and rank 0's JSON `state`. Until it succeeds, `folder` is as it was."""
     # An earlier checkpoint in the folder keeps its files, under other names, until the new manifest is in place.
-    exists, mark = all_gather((folder.exists(), secrets.token_hex(4)))[0]
+    # Only rank 0 looks: a network file system would go on telling the others that the folder is absent.
+    exists, mark = all_gather((rank() == 0 and folder.exists(), secrets.token_hex(4)))[0]
     place = folder if exists else beside(folder)
     try:
         with together():
@@ -64,8 +65,8 @@ def write(folder: Path, tensors: Mapping[str, Tensor], state: Any) -> None:
         failure.errno = error.errno
         raise failure from error
     finally:
+        shutil.rmtree(beside(folder), ignore_errors=True)
         if rank() == 0:
-            shutil.rmtree(beside(folder), ignore_errors=True)
             _sweep(folder, mark)
     all_gather(None)
 
@@ -211,8 +212,7 @@ class _Writer(_Storage, dcp.StorageWriter):
         pass
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future:
-        if not self._path.parent.is_dir():
-            raise ValueError(f"Rank {rank()} cannot see {self._path.parent}. Save to a file system that all share.")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         results = []
         with open(self._path, "xb") as file:
             for item in plan.items:

@@ -1,5 +1,6 @@
 """Writing folders so that a kill or a full disk, at any moment, loses nothing that was there."""
 
+import filecmp
 import json
 import os
 import shutil
@@ -97,6 +98,10 @@ def _merge(staging: Path, folder: Path, names: set[str]) -> None:
             "this export. Move it away, or export to another folder."
         )
     names = names - ({"README.md"} & present - earlier)  # peft writes a blank model card
+    # Exporting over a model replaces it. In any other folder, a `config.json` is the user's own.
+    for name in sorted(names & present - earlier) if present.isdisjoint(_ENTRY_POINTS) else ():
+        if not filecmp.cmp(staging / name, folder / name, shallow=False):
+            raise ValueError(f"The export would overwrite {folder / name}. Move it away, or export to another folder.")
     for name in names:
         sync(staging / name)
     _record(folder, earlier | names)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from sapwood.distributed.access import Module, whole
+from sapwood.distributed.access import Module, free_bytes, whole
 from sapwood.distributed.layers import Slot, separable_layers, slots
 from sapwood.distributed.mesh import device_mesh
 from sapwood.distributed.ranks import agree, all_gather, join, rank, together
@@ -46,6 +46,8 @@ class Sharding:
     def __init__(
         self, policy: nn.Module, ranks: list[list[int]], device: torch.device, dtype: torch.dtype | None, offload: bool
     ) -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # FSDP2 and NCCL work on the current one
         if not dist.is_initialized():
             join(store=dist.HashStore(), rank=0, world_size=1)
         agree(**{name: (list(p.shape), p.requires_grad) for name, p in policy.named_parameters()})
@@ -57,6 +59,7 @@ class Sharding:
         self.layers: list[Any] = separable_layers(policy)
         self._policy, self._dtype, self._inside = policy, dtype, False
         self._root: Any = _Root(policy)
+        self._midway = False
         settings: dict[str, Any] = {
             "mesh": device_mesh(device.type, ranks),
             "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
@@ -120,7 +123,9 @@ class Sharding:
         """
         if self._inside:
             raise ValueError("The learner cannot run inside `gathered(policy)`. Call it after that block.")
-        root, failure = self._root, None
+        if self._midway:
+            raise ValueError("An earlier call failed amid FSDP2's collectives. Start again from a checkpoint.")
+        root, failure, self._midway = self._root, None, True
         with ExitStack() as stack:
             stack.callback(root.reshard)
             root.set_requires_gradient_sync(False, recurse=False)
@@ -143,6 +148,7 @@ class Sharding:
                 root.set_requires_gradient_sync(True, recurse=False)
                 # FSDP2 reduces at the end of a backward pass, and this one is empty.
                 root(lambda: torch.zeros((), device=self.device, requires_grad=True).clone()).backward()
+        self._midway = False
         with together():
             if failure is not None and not isinstance(failure, _Stopped):
                 raise failure
@@ -193,8 +199,7 @@ class Sharding:
         if self.device.type != "cuda":
             return True
         needed = sum(p.numel() * (self._dtype or p.dtype).itemsize for p in self._policy.parameters())
-        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return 2 * needed <= torch.cuda.mem_get_info(self.device)[0] + cached  # as much again for keys and values
+        return 2 * needed <= free_bytes(self.device)  # as much again for keys and values
 
     @contextmanager
     def _in_lockstep(self) -> Iterator[None]:
@@ -289,11 +294,14 @@ def _fill_gradients(parameters: Iterable[Tensor]) -> None:
             parameter.grad = parameter.new_zeros(parameter.shape)
 
 
-def _reach_all_weights(layer: nn.Module, inputs: Any, output: Any) -> None:
+def _reach_all_weights(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    if isinstance(output, Tensor) and output._base is not None:
+        output = output.clone()  # a view would lose its hooks, and FSDP2's, if the model then changed it in place
     # An expert that no token chose gets no gradient. The zeros wait for the way back, to exist for one layer at a time.
     hidden, parameters = output if isinstance(output, Tensor) else output[0], list(layer.parameters())
     if hidden.requires_grad:
         hidden.register_hook(lambda _: _fill_gradients(parameters))
+    return output
 
 
 def _track(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

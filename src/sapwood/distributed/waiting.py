@@ -25,7 +25,7 @@ def stored_dtypes() -> Iterator[None]:
     """
     from transformers import core_model_loading as loading
 
-    read = loading._materialize_copy
+    read: Any = getattr(loading, "_materialize_copy", None)  # were it renamed, loading would only take more memory
 
     def read_as_stored(stored: Any, device: Any = None, dtype: Any = None) -> Tensor:
         tensor = stored[...]

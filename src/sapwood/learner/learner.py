@@ -88,7 +88,7 @@ class Learner:
         self.tokens_by_rank = np.zeros(world_size())
         self._loss_scale = LossScale(policy.precision == "fp16")
         self._updates = 0
-        self._accumulating = False
+        self._torn = False  # whether the gradients hold part of a call that failed
 
     def score(self, batch: Rollouts, entropy: bool = False, *, sum_pi_squared: bool = False) -> Scores:
         """The current log-probs of the responses, and the values if there is a value head. No gradient."""
@@ -112,6 +112,7 @@ class Learner:
     def optim_step(self) -> dict[str, float]:
         """Clips, steps and zeroes the gradients. If they are not finite, nothing else changes."""
         optimizer = self._optimizer()
+        self._check_gradients()
         rate = float(optimizer.param_groups[0]["lr"])
         gradients = whole_gradients([parameter for _, parameter in self.policy.trainable()])
         over_shards = None if self._spread is None else self._spread.sharding.over_shards
@@ -121,7 +122,6 @@ class Learner:
             self.scheduler.step()
         self._loss_scale.update(finite)
         self.policy.zero_grad()
-        self._accumulating = False
         return {"grad_norm": norm, "lr": rate, "skipped": float(not finite)}
 
     def update(self, batch: Rollouts, loss: Loss, *, epochs: int = 1, minibatches: int = 1) -> dict[str, float]:
@@ -144,6 +144,7 @@ class Learner:
 
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the accumulated gradients, whole and unscaled, by the model's own parameter names."""
+        self._check_gradients()
         scale = self._loss_scale.value
         return {
             name: torch.zeros(p.shape, dtype=p.dtype, device=p.device) if p.grad is None else whole(p.grad) / scale
@@ -157,19 +158,19 @@ class Learner:
 
     def save(self, folder: str | PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Writes all that training needs to go on, and the JSON dict `extra`. It happens wholly or not at all."""
+        self._check_gradients()
         counters = {"updates": self._updates, "loss_scale": asdict(self._loss_scale)}
-        self._parts().save(_path(folder), counters, self._accumulating, extra)
+        self._parts().save(_path(folder), counters, extra)
 
     def load(self, folder: str | PathLike[str]) -> dict[str, Any]:
         """Goes on from what `save` wrote, on any number of ranks, and returns its `extra`."""
         state = self._parts().load(_path(folder))
         self._updates, scale = state["counters"]["updates"], state["counters"]["loss_scale"]
-        gradients = [p.grad for _, p in self.policy.trainable() if p.grad is not None]
         if scale["enabled"] == self._loss_scale.enabled:
             vars(self._loss_scale).update(scale)
-        elif gradients:
+        elif gradients := self._accumulated():
             torch._foreach_mul_(gradients, self._loss_scale.value / scale["value"])
-        self._accumulating = bool(gradients)
+        self._torn = False
         return state["extra"]
 
     def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
@@ -191,6 +192,30 @@ class Learner:
         if self.optimizer is None:
             raise ValueError("This learner cannot step. Pass `optimizer=lambda params: torch.optim.AdamW(params)`.")
         return self.optimizer
+
+    def _accumulated(self) -> list[Tensor]:
+        return [p.grad for p in self.policy.parameters() if p.grad is not None]
+
+    def _check_gradients(self) -> None:
+        self._torn = self._torn and bool(self._accumulated())
+        if self._torn:
+            raise ValueError(
+                "A call failed midway, and left part of its gradient among those of earlier calls. "
+                "Call `learner.policy.zero_grad()`, and repeat them."
+            )
+
+    @contextmanager
+    def _accumulating(self) -> Iterator[None]:
+        """If the block fails, no step takes the part of a gradient that it leaves."""
+        self._check_gradients()
+        self._torn, is_first = True, not self._accumulated()
+        try:
+            yield
+            self._torn = False
+        finally:
+            if self._torn and is_first:
+                self.policy.zero_grad()
+                self._torn = False
 
     @contextmanager
     def _call(self, batch: Rollouts, **settings: object) -> Iterator[Union]:
@@ -252,9 +277,9 @@ class Learner:
             batch, loss, lambda outputs: run(Request.over(batch, outputs), batch.scored_counts), on_policy
         )
         request = Request.over(batch, objective.outputs, loss=scaled_loss, whole_rows=objective.needs_whole_rows)
-        self._accumulating = True
-        outputs = run(request, objective.computed)
-        metrics, per_token = objective.report(outputs)
+        with self._accumulating():
+            outputs = run(request, objective.computed)
+            metrics, per_token = objective.report(outputs)
         if "log_probs" in outputs and batch.has("rollout_log_probs").any():
             metrics |= diagnostics(batch, objective.computed, outputs["log_probs"])
         if statistics is not None:
@@ -311,9 +336,15 @@ def _outline(loss: Any) -> Any:
     """What can be compared between ranks: a user's term may hold functions and tensors."""
     if world_size() == 1 or not isinstance(loss, Loss):
         return type(loss).__name__
+    settings = ({"term": term.name, "coefficient": coefficient} | vars(term) for coefficient, term in loss.terms)
+    # Unlike processors may round a coefficient that adapts differently.
     return [
-        (coefficient, term.name, {name: x for name, x in vars(term).items() if isinstance(x, int | float | str)})
-        for coefficient, term in loss.terms
+        {
+            name: float(f"{x:.6g}") if isinstance(x, float) else x
+            for name, x in one.items()
+            if isinstance(x, int | float | str)
+        }
+        for one in settings
     ]
 
 

@@ -28,8 +28,8 @@ class Parts:
     optimizer: Optimizer | None
     scheduler: LRScheduler | None
 
-    def save(self, folder: Path, counters: dict[str, Any], gradients: bool, extra: Mapping[str, Any] | None) -> None:
-        """`counters` and `extra` are JSON. With `gradients`, those that have accumulated are kept too."""
+    def save(self, folder: Path, counters: dict[str, Any], extra: Mapping[str, Any] | None) -> None:
+        """`counters` and `extra` are JSON."""
         agree(call="save", folder=folder.name)
         weights, base = self._weights()
         tensors: dict[str, Tensor] = {}
@@ -40,7 +40,7 @@ class Parts:
         )
         trees = {
             "weights": weights,
-            "gradients": {name: p.grad for name, p in self.policy.trainable() if gradients and p.grad is not None},
+            "gradients": {name: p.grad for name, p in self.policy.trainable() if p.grad is not None},
             "optimizer": self.optimizer and self.optimizer.state_dict(),
             "scheduler": self.scheduler and self.scheduler.state_dict(),
             "random": random,

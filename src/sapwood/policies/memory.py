@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sapwood.distributed.access import is_sharded, local, sharding_of
+from sapwood.distributed.access import free_bytes, is_sharded, local, sharding_of
 from sapwood.policies.base import Policy
 
 # On a CPU, matrix products gain nothing from more, and the activations stay small beside the optimiser's state.
@@ -32,11 +32,6 @@ def default_max_tokens(policy: Policy) -> int:
 def prefill_tokens(policy: Policy) -> int:
     """For the sampler's prompts. It is fixed, so that a sample does not depend on what else is on the device."""
     return 2 * _CPU_TOKENS if policy.device.type == "cuda" else _CPU_TOKENS
-
-
-def free_bytes(device: torch.device) -> int:
-    """With what torch has taken from the driver and is not using."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def tokens_that_fit(policy: Policy, free: int) -> int:
