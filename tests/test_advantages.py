@@ -96,8 +96,8 @@ def test_adv_4_normalising_under_a_mask(junk):
     x = torch.tensor([1, 3, junk])
     assert functional.masked_normalize(x, torch.tensor([1, 1, 0])).tolist() == pytest.approx([-1, 1, 0], abs=2e-5)
     assert functional.masked_normalize(x, torch.zeros(3)).tolist() == [0, 0, 0]
-    whitened = advantages.whiten(batch_of({"advantages": x.tolist(), "mask": [1, 1, 0]}))
-    assert whitened["advantages"][0] == pytest.approx([-(0.5**0.5), 0.5**0.5, 0])
+    whitened = advantages.whiten(batch_of({"advantages": x.tolist(), "mask": [1, 1, 0]}), unbiased=False)
+    assert whitened["advantages"][0] == pytest.approx([-1, 1, 0])
 
 
 @pytest.mark.parametrize("hole", [9, math.nan])
@@ -215,6 +215,9 @@ def on_a_rank(rank, store):
         assert advantages.mean_kl(own) == pytest.approx(kl)
     with pytest.raises(ValueError, match="`group`, which row 1 lacks"):
         advantages.grpo(batch_of({"reward": 1, "group": None if rank else 0}))
+    assert flat(advantages.whiten(batch_of({"advantages": 1 + 2 * rank}), unbiased=False)) == pytest.approx(
+        [2 * rank - 1]
+    )
     normalize = partial(functional.masked_normalize, eps=0, group=dist.group.WORLD)
     assert normalize(torch.tensor([1.0 + 2 * rank])).item() == 2 * rank - 1
     assert normalize(torch.tensor([1.0, 3.0] * rank)).tolist() == [-1, 1] * rank

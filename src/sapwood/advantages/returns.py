@@ -111,6 +111,6 @@ def jsd(batch: Rollouts, *, teacher_weight: float = 0.5, coefficient: float = 1.
 
 
 @over_ranks
-def whiten(batch: Rollouts) -> Rollouts:
-    """Gives `advantages` mean 0 and variance 1 over the batch's scored tokens."""
-    return batch.with_columns(advantages=batch.spread(whitened(scored(batch, "advantages", "whiten"))))
+def whiten(batch: Rollouts, *, unbiased: bool = True) -> Rollouts:
+    """Gives `advantages` mean 0 and variance 1 over the batch's scored tokens, dividing by N - 1 if `unbiased`."""
+    return batch.with_columns(advantages=batch.spread(whitened(scored(batch, "advantages", "whiten"), unbiased)))

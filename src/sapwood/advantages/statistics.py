@@ -52,9 +52,9 @@ def divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), top * 0.0)
 
 
-def whitened(values: np.ndarray) -> np.ndarray:
+def whitened(values: np.ndarray, unbiased: bool = True) -> np.ndarray:
     everything = one_set(len(values))
-    return everything.centred(values) / np.sqrt(everything.std(values) ** 2 + 1e-8)
+    return everything.centred(values) / np.sqrt(everything.std(values, unbiased) ** 2 + 1e-8)
 
 
 def discounted_sums(values: np.ndarray, runs: np.ndarray, discount: float) -> np.ndarray:
