@@ -45,6 +45,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(gpu, "choose_tiles", lambda *_: Tiles(*[Tile(128, 128, 4, 3)] * 3))
         _teach_the_interpreter_bf16(monkeypatch)
         _hurry_the_interpreter(monkeypatch)
+        _check_the_interpreters_bounds(monkeypatch)
     # The interpreter is numpy, which would warn of each overflow in a place that a mask then hides.
     with np.errstate(all="ignore"):
         yield device
@@ -94,3 +95,29 @@ def _hurry_the_interpreter(monkeypatch):
         return call(function, *arguments, **settings)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", quick_call)
+
+
+def _check_the_interpreters_bounds(monkeypatch):
+    """It would read past the end of a tensor unnoticed, where a GPU may fault."""
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+
+    run, spans = InterpretedFunction.run, []
+
+    def noting_run(kernel, *arguments, **settings):
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor) and x.numel()]
+        spans[:] = [(x.data_ptr(), x[(-1,) * x.ndim].data_ptr()) for x in tensors]
+        return run(kernel, *arguments, **settings)
+
+    def bounded(access, mask_place):
+        def checked(builder, *arguments, **settings):
+            addresses = arguments[0].data[np.broadcast_to(arguments[mask_place].data, arguments[0].data.shape)]
+            if addresses.size:
+                low, high = addresses.min(), addresses.max()
+                assert any(first <= low and high <= last for first, last in spans), "out of bounds"
+            return access(builder, *arguments, **settings)
+
+        return checked
+
+    monkeypatch.setattr(InterpretedFunction, "run", noting_run)
+    for name, mask_place in (("create_masked_load", 1), ("create_masked_store", 2)):
+        monkeypatch.setattr(InterpreterBuilder, name, bounded(getattr(InterpreterBuilder, name), mask_place))

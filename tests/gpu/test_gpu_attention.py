@@ -86,7 +86,7 @@ def test_held_keys_outside_the_window_get_zero_gradients(device):
 def test_the_tiles_that_are_used(device, precision, width):
     dtype = DTYPES[precision]
     tiles = choose_tiles(gpu._architecture(device), dtype.itemsize, width)
-    size = max(max(tile.queries, tile.keys) for tile in tiles)
+    size = max(max(tile.queries, tile.keys) for tile in tiles[:3])
     mask = tree_mask([(size + 3, None), (size + 5, 0), (9, 0)])
     assert_exact(device, mask, dtype, tiles, shape={"heads": (1, 1), "widths": (width, width)})
 
