@@ -29,7 +29,8 @@ class Cut:
 
 
 class Forest:
-    """Sequences of different `kinds` share nothing, however alike their tokens."""
+    """Sequences of different `kinds` share nothing, however alike their tokens. Kinds other than 0 stand for
+    images: repeating their prefix, however short, would run the vision tower again."""
 
     def __init__(self, sequences: Sequence[np.ndarray], kinds: Sequence[int] | np.ndarray) -> None:
         # Big-endian bytes sort as the numbers do, and are compared in C.
@@ -38,8 +39,9 @@ class Forest:
         self.order = np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=np.int64)
         self.sequences = [sequences[i] for i in self.order]
         self.lengths = np.array([len(tokens) for tokens in self.sequences], dtype=np.int64)
+        self._kinds = np.asarray(kinds)[self.order]
         #: [R] the tokens that each has in common with the one before it.
-        self.shared = _common_prefixes(self.sequences, self.lengths, np.asarray(kinds)[self.order])
+        self.shared = _common_prefixes(self.sequences, self.lengths, self._kinds)
         self._nodes_before = np.concatenate([[0], np.cumsum(self.lengths - self.shared)])
 
     def nodes(self, first: int, last: int) -> int:
@@ -61,7 +63,8 @@ class Forest:
             if size > max(max_tokens, self.lengths[low:high].max()):
                 common = int(self.shared[low + 1 : high].min())
                 passes = min(high - low, -(-(size - common) // max(max_tokens - common, 1)))
-                if holds_left and (common - start) * (passes - 1) > _WORTH_HOLDING * max_tokens:
+                worth = 0 if self._kinds[low] else _WORTH_HOLDING * max_tokens
+                if holds_left and (common - start) * (passes - 1) > worth:
                     cuts.append(Cut([low], start, common, self._cut(low, high, common, max_tokens, holds_left - 1)))
                 else:
                     subtrees += list(self._branches(low, high, common))[::-1]

@@ -40,7 +40,7 @@ class FusedLayers:
         self._before_products = {norm for x in blocks for norm in (x.input_layernorm, x.post_attention_layernorm)}
 
     @contextmanager
-    def installed(self, dtype: torch.dtype | None, checkpointing: bool) -> Iterator[None]:
+    def installed(self, checkpointing: bool) -> Iterator[None]:
         """The weights must not change inside it: their half-precision copies are made once."""
         with ExitStack() as stack:
             stack.enter_context(replaced(self, "_copies", {}))

@@ -192,7 +192,7 @@ class LanguagePolicy(Policy):
         if hasattr(self.model.base_model, "rope_deltas"):
             stack.enter_context(replaced(self.model.base_model, "rope_deltas", None))
         if self.traits.fused:
-            stack.enter_context(self.fused.installed(self.compute_dtype, self.activation_checkpointing))
+            stack.enter_context(self.fused.installed(self.activation_checkpointing))
 
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
         def part(prefix: str) -> dict[str, Tensor]:
