@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gpu_support import VOCABULARY, tiny_model, tiny_policy
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 import sapwood as sw
 from sapwood.policies import Policy, memory
@@ -72,6 +72,13 @@ def test_more_tokens_fit_in_more_memory_and_with_checkpointing(policy):
     assert fitting[2] * memory.bytes_per_token(policy) + memory.bytes_to_come(policy) < 72 * GIB
     policy.activation_checkpointing = True
     assert memory.tokens_that_fit(policy, 32 * GIB) >= 3 * fitting[1]
+
+
+def test_models_with_unusual_configurations_or_none():
+    with torch.device("meta"):
+        models = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma4_text")), torch.nn.Linear(8, 8)
+    for model in models:
+        assert memory.tokens_that_fit(Policy(model, layout="tree", precision="bf16"), 140 * GIB) >= 2048
 
 
 def test_a_frozen_policy_leaves_most_of_the_memory_alone(policy):

@@ -1,7 +1,7 @@
 """From the start of the first pass to the end of the last, the host never waits for the device.
 
-A GPU reports that itself. On a CPU, every tensor that would be on the device is marked, and each operation that
-would have to wait for one, or to copy to it without `upload`, is noted.
+A GPU reports that itself. On a CPU, the tensors that would be on the host are marked. An operation is noted if it
+needs the values of any other, or if it mixes the two kinds without `upload`.
 """
 
 import sys
@@ -22,6 +22,7 @@ from sapwood.plan import passes
 # Their results, or the shapes of their results, are computed on the device and needed on the host.
 WAITING = {"_local_scalar_dense", "equal", "is_nonzero", "nonzero", "masked_select", "bincount", "unique_dim"}
 WAITING |= {"_unique2", "unique_consecutive"}
+FACTORIES = (torch.arange, torch.empty, torch.full, torch.linspace, torch.ones, torch.rand, torch.randn, torch.zeros)
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -46,6 +47,10 @@ class Waits:
             frame = next(x for x in reversed(stack) if "/torch/" not in x.filename and x.filename != __file__)
             self.found.append(f"{what} at {frame.filename}:{frame.lineno}")
 
+    def mark(self, results):
+        made = (x for x in tree_leaves(results) if isinstance(x, torch.Tensor))
+        self._on_host |= {x.untyped_storage().data_ptr(): x for x in made if x.numel()}
+
     def operation(self, function, arguments, settings):
         name, result = function.overloadpacket.__name__, function(*arguments, **settings)
         tensors = [x for x in tree_leaves((arguments, settings)) if isinstance(x, torch.Tensor)]
@@ -53,8 +58,7 @@ class Waits:
         if self._uploading:
             return result
         if name == "lift_fresh" or (tensors and all(on_host)):
-            made = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
-            self._on_host |= {x.untyped_storage().data_ptr(): x for x in made if x.numel()}
+            self.mark(result)
         elif any(x.ndim and is_on_host for x, is_on_host in zip(tensors, on_host, strict=True)):
             self.note(f"{name} copies from the host")
         elif (
@@ -77,7 +81,10 @@ class Waits:
             def __torch_function__(self, function, types, arguments=(), settings=None):
                 if getattr(function, "__name__", "") in ("cpu", "numpy", "tolist", "__array__"):
                     waits.note(function.__name__)
-                return function(*arguments, **settings or {})
+                result = function(*arguments, **settings or {})
+                if function in FACTORIES and "device" not in (settings or {}):
+                    waits.mark(result)
+                return result
 
         with Operations(), Fetches():
             yield
@@ -95,6 +102,7 @@ def refusing_to_wait():
 @pytest.fixture
 def waits_in(any_device, monkeypatch):
     """Runs a learner's `forward_backward`, and returns where its passes waited."""
+    monkeypatch.setattr("sapwood.kernels.cpu.library.library", lambda: None)  # a GPU runs none of that code
 
     def run(learner, batch, loss):
         learner.forward_backward(batch, loss)  # a kernel's first use is checked, which does wait
@@ -130,8 +138,9 @@ def model():
         lambda x: x + x[x > 0].sum(),
         lambda x: x * len(x.tolist()),
         lambda x: x * torch.tensor([2.0], device=x.device),
+        lambda x: x * torch.arange(len(x)).to(x.device),
     ],
-    ids=["item", "mask", "tolist", "copy"],
+    ids=["item", "mask", "tolist", "list", "range"],
 )
 def test_a_loss_that_waits_is_found_out(any_device, waits_in, model, waiting):
     class Waiting(sw.losses.Term):

@@ -65,7 +65,7 @@ def bytes_per_token(policy: Policy) -> int:
     config: Any = getattr(policy.model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else None
     blocks = policy.blocks() or [policy.model]
-    experts = _setting(config, "num_experts_per_tok") or _setting(config, "top_k_experts")
+    experts = max(_setting(config, name) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
     kept = [_BYTES_KEPT[size] * _edges(x, experts) * (_PATCHES_PER_TOKEN if x in visual else 1) for x in blocks]
     width = _setting(config, "hidden_size")
     if not policy.trainable():
@@ -90,8 +90,9 @@ def _itemsize(policy: Policy) -> int:
 
 
 def _setting(config: Any, name: str) -> int:
-    """0 if it is absent, and the largest if each layer has its own."""
-    value = getattr(config, name, None) or 0
+    """0 if it is absent, and the largest if it is a list."""
+    # Asking the configuration itself for a setting that some layers override is an error.
+    value = (config and vars(config).get(config.attribute_map.get(name, name))) or 0
     return max(value) if isinstance(value, list | tuple) else value
 
 

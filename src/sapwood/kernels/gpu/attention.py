@@ -122,7 +122,7 @@ class _Attention(torch.autograd.Function):
         d_query, d_key, d_value, means = (torch.empty_like(x) for x in (*inputs, log_totals))
         with torch.cuda.device_of(query):
             tile = call.tiles.backward_queries
-            own = d_query, means, d_output, output, log_totals, scale
+            own: tuple[Any, ...] = d_query, means, d_output, output, log_totals, scale
             call.launch(kernels.backward_queries, tile, heads, call.by_queries(tile), inputs, *own)
 
             tile = call.tiles.backward_keys
