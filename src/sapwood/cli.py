@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,8 +30,9 @@ def main() -> None:
     app(prog_name="sapwood")
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True})
 def train(
+    context: typer.Context,
     config: Annotated[
         str,
         typer.Argument(metavar="RECIPE_OR_FILE", help="A TOML file, or a built-in recipe: lookup, quiz, metaworld."),
@@ -40,7 +41,6 @@ def train(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a setting. Repeatable.")
     ] = None,
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that the folder holds.")] = False,
 ) -> None:
@@ -52,8 +52,8 @@ def train(
         from sapwood.config.loading import load_config, parse_assignments
         from sapwood.training import start
 
-        # `more` is what follows the first in `--set a=1 b=2`.
-        settings = load_config(config, *parse_assignments([*(assignments or ()), *(more or ())]))
+        # The extra arguments are what follows the first in `--set a=1 b=2`.
+        settings = load_config(config, *parse_assignments([*(assignments or ()), *context.args]))
         start(settings, config, out, resume=resume, overwrite=overwrite)
 
 
@@ -72,7 +72,7 @@ def verify(
         from sapwood.config.project import Project
 
         source = Project(Path()).local_or_hub(model, "MODEL")
-        settings = {"precision": precision, "layout": layout, "device": device, "revision": revision}
+        settings: dict[str, Any] = {"precision": precision, "layout": layout, "device": device, "revision": revision}
         report = sw.verify(sw.load_policy(source, trust_remote_code=trust_remote_code, **settings))
     typer.echo(str(report))
     raise typer.Exit(0 if report.ok else 1)

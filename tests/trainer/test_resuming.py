@@ -1,7 +1,9 @@
+import errno
 import json
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
-from trainer_support import command, write_project
+from trainer_support import command, train, write_project
 
 import sapwood as sw
 from sapwood.training import Run
@@ -155,6 +157,28 @@ def test_resume_keeps_what_auto_became(project, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(record))
     assert "packed layout" in command("train", project, "--out", tmp_path, "--set", "steps=2", "--resume").output
     assert Run(tmp_path).record["resolved"]["max_tokens"] == 77
+
+
+def test_a_model_object_that_has_been_trained_is_not_taken_for_the_reference(tmp_path):
+    settings = {"kl.coefficient": 0.1, "checkpoint.every": 1, "resume": True}
+    trained = train(tmp_path, steps=1, **settings).policy.model
+    with pytest.raises(ValueError, match="starting weights"):
+        train(tmp_path, steps=2, model=trained, **settings)
+    assert train(tmp_path, steps=2, **settings).metrics[1]["kl/mean"] > 0
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(project, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVENT", "3 raise")
+    command(*arguments(project, tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # room for the logs, but not for a checkpoint
+    try:
+        result = command(*arguments(project, tmp_path, "checkpoint.every=1", "--resume"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.exit_code == 1 and "step-000004" in result.stderr and os.strerror(errno.EFBIG) in result.stderr
+    assert command(*arguments(project, tmp_path, "--resume")).exit_code == 0
+    assert_same_run(tmp_path, unbroken)
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(project, unbroken, tmp_path, monkeypatch):

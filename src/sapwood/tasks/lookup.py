@@ -11,7 +11,8 @@ HELD_OUT, TRAINING, QUIZ_QUESTIONS = 300, 4000, 3
 
 
 def _questions() -> list[dict[str, Any]]:
-    generator, rows = random.Random(0), {}
+    generator = random.Random(0)
+    rows: dict[str, dict[str, Any]] = {}
     while len(rows) < HELD_OUT + TRAINING:
         values = {name: str(generator.randint(10, 99)) for name in generator.sample(NAMES, 5)}
         asked = generator.sample(list(values), QUIZ_QUESTIONS)

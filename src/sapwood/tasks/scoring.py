@@ -121,7 +121,7 @@ def _numbers(name: str, result: Any, count: int) -> list[float | None]:
             "It must return one number, or None, for each."
         )
     for value in values:
-        if value is not None and (not hasattr(value, "__float__") or getattr(value, "ndim", 0)):
+        if value is not None and (not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0):
             raise ValueError(
                 f"The reward `{name}` returned {value!r:.60} for a completion. It must be a number or None."
             )

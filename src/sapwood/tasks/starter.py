@@ -13,7 +13,8 @@ _HELD_OUT, _TRAINING = 100, 400
 
 def write_project(folder: Path) -> list[str]:
     """Returns the names of the files, the configuration first."""
-    generator, rows = random.Random(0), {}
+    generator = random.Random(0)
+    rows: dict[str, str] = {}
     while len(rows) < _HELD_OUT + _TRAINING:
         words = generator.sample(_WORDS.split(), generator.randint(3, 6))
         question = f"What is the last word of this list? {', '.join(words)}"

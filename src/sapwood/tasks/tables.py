@@ -50,7 +50,7 @@ def prompt_key(config: Config, example: Example, prompt: Any) -> str:
 
 def column_images(config: Config, example: Example) -> list[Any]:
     names = ("images", "image") if config.data.images is None else (config.data.images,)
-    value = next((example.values[name] for name in names if example.values.get(name)), [])
+    value: Any = next((example.values[name] for name in names if example.values.get(name)), [])
     return value if isinstance(value, list) else [value]
 
 
@@ -175,7 +175,7 @@ def _hub_rows(name: str, subset: str | None, split: str, key: str) -> list[tuple
     datasets = require("datasets", "data", f"`{key}`: there is no file `{name}`, and reading it as a hub data set")
     try:
         table = datasets.load_dataset(name, subset, split=split).with_format("arrow")[:]
-    except (ValueError, OSError) as error:
+    except Exception as error:  # the library's and the network's errors share no narrower class
         raise ValueError(f"`{key}`: `{name}` is neither a file nor a data set that can be read: {error}") from None
     check_size(name, table.nbytes)
     return _numbered(table.to_pylist())

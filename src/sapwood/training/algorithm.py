@@ -64,6 +64,10 @@ class Algorithm:
         return self._loss + self.kl_coefficient * kl
 
     @property
+    def has_reference(self) -> bool:
+        return "ref_log_probs" in self.needs
+
+    @property
     def learns_from_rewards(self) -> bool:
         return self._advantage is not None and "teacher_log_probs" not in self.needs
 

@@ -35,7 +35,7 @@ def run(config: Config, out: Path | None, name: str, resume: bool, overwrite: bo
         display, algorithm = Display(config, speaks=rank() == 0), Algorithm(config)
         with together():
             task = build_task(config, folder.path, algorithm)
-        settings = settings_of(config, task)
+        settings = settings_of(config, task, algorithm.has_reference)
         start = find_start(folder, settings) if resume else Start()
         if start.finished:
             display.say(f"The run in {folder.path} has finished already.")
@@ -74,10 +74,9 @@ class Trainer:
         self.task, self.algorithm, self.folder, self.display, self._began = task, algorithm, folder, display, began
         set_seed(task.seed("weights"))
         policy = task.load_policy()
-        has_reference = "ref_log_probs" in algorithm.needs
-        if start.checkpoint is None or has_reference:  # the reference is the warmed-up policy
+        if start.checkpoint is None or algorithm.has_reference:  # the reference is the warmed-up policy
             task.warm_up(policy)
-        self.frozen = frozen_models(config, policy, has_reference)
+        self.frozen = frozen_models(config, policy, algorithm.has_reference)
         self.learner: Learner = build_learner(config, policy)
         task.teacher = self.frozen.get("teacher_log_probs")
         self.state = State(kl_coefficient=algorithm.kl_coefficient)

@@ -2,10 +2,11 @@
 
 import statistics
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from sapwood.config.project import Project
 from sapwood.textfiles import read_text, write_lines
@@ -47,15 +48,20 @@ def render(runs: Sequence[Run]) -> str:
     rewards = [Series(series(view, "reward") if measure == "reward" else [], view["intervals"]) for view in views]
     title = "Reward: each step's (line), and held out with its 95% interval (dots)"
     names = sorted({name for view in views for line in view["metrics"] for name in line} - {"step", *_MAIN_CHARTS})
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"interval": format_interval, "number": lambda x: "none" if x is None else f"{x:.3f}"}
-    return environment.from_string(read_text(Path(__file__).with_name("report.html"))).render(
+    return _template().render(
         runs=views,
         frame=charts,
         headline=chart(title if measure == "reward" else f"Held-out {measure}", rewards),
         main=[drawn for name, title in _MAIN_CHARTS.items() if (drawn := curves(name, title))],
         others=[drawn for name in names if (drawn := curves(name, name))],
     )
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"interval": format_interval, "number": lambda x: "none" if x is None else f"{x:.3f}"}
+    return environment.from_string(read_text(Path(__file__).with_name("report.html")))
 
 
 def _view(run: Run) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 
 from sapwood.config import Config
@@ -29,9 +30,14 @@ class Start:
     changes: list[str] = field(default_factory=list)
 
 
-def settings_of(config: Config, task: Task) -> dict[str, Any]:
+def settings_of(config: Config, task: Task, has_reference: bool) -> dict[str, Any]:
     """Every setting by its dotted key, and what the task knows of its data, as JSON values."""
-    return json.loads(json.dumps(dict(_flat(config, "")) | task.identity, default=_label))
+    settings = dict(_flat(config, "")) | task.identity
+    if has_reference and isinstance(config.model, torch.nn.Module):
+        # An object is trained in place. Resumed with it, a run would take the trained weights for its reference.
+        bits = (x.detach().bfloat16().view(torch.int16).sum(dtype=torch.int64) for x in config.model.parameters())
+        settings["the checksum of model's starting weights"] = sum(map(int, bits))
+    return json.loads(json.dumps(settings, default=_label))
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:

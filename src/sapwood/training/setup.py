@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config import Config
-from sapwood.learner import Learner
+from sapwood.learner import DamagedCheckpoint, Learner
 from sapwood.policies import Policy, load_policy
 from sapwood.tasks import Task
 from sapwood.tasks.prompts import Prompts
@@ -49,7 +49,7 @@ def _teacher(config: Config, student: Policy) -> Policy:
 def restore(learner: Learner, checkpoint: Path) -> dict[str, Any]:
     try:
         return learner.load(checkpoint)
-    except (ValueError, OSError) as error:
+    except DamagedCheckpoint as error:
         earlier = sorted(path.name for path in checkpoint.parent.glob("step-*") if path.name < checkpoint.name)
         cure = f"go on from {earlier[-1]}" if earlier else "start afresh"
         error.add_note(f"To {cure}, delete {checkpoint} and pass --resume again.")
