@@ -34,13 +34,14 @@ SIZES = {
     "attention_hidden_size lru_width embedding_dim input_embedding_size output_embedding_size hidden_dim",
     48: "intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size shared_intermediate_size moe_intermediate_size "
-    "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size mlp_dim",
+    "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size mlp_dim "
+    "shared_experts_intermediate_size mlp_only_intermediate_size feed_forward_size encoder_hash_byte_group_vocab",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads zero_expert_num "
     "num_decoder_attention_heads swa_num_attention_heads",
-    2: "num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts experts_per_token "
+    2: "num_key_value_heads num_kv_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts experts_per_token "
     "linear_num_key_heads index_n_heads num_global_key_value_heads swa_num_key_value_heads o_groups",
-    1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups mamba_ngroups",
+    1: "n_group num_expert_group n_shared_experts topk_group first_k_dense_replace n_groups mamba_n_groups mamba_ngroups",
     0: "num_kv_shared_layers",
     16: "head_dim d_head kv_channels global_head_dim kv_lora_rank q_lora_rank o_lora_rank v_head_dim index_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_head mamba_head_dim mamba_headdim "
@@ -49,7 +50,7 @@ SIZES = {
     "ssm_state_size chunk_size mamba_chunk_size",
     128: "mamba_d_ssm",
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size index_topk keep_window_size "
-    "floor_scale sliding_window_size local_attention",
+    "floor_scale local_attention_window_len sliding_window_size local_attention",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 SMALL |= dict.fromkeys(DEPTHS.split(), LAYERS)
@@ -65,6 +66,40 @@ VARIANTS = [
     | {"hidden_size": 256, "num_attention_heads": 2, "vocab_size": None},
     {"vocab_size": None},
 ]
+
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": WINDOW}
+# Where an architecture's defaults do not run, or leave out a kind of layer that its checkpoints have.
+OWN_SETTINGS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "blt": {"hidden_size_global": 64},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
+    "dots3_note_text": {"per_layer_config": None},
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 90, "<image>": 91}},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {
+        "index_num_heads": 1,
+        "index_pool_size": 8,
+        "index_compression": 2,
+        "index_num_local_tokens": 4,
+        "index_num_sink_tokens": 2,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2, "ngram_vocab_size_base": 100, "ple_embed_dim": 64},
+    "reformer": {"axial_pos_embds_dim": [32, 32], "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_settings(default, variant):
@@ -86,13 +121,14 @@ def tiny_settings(default, variant):
             settings[name] = VOCABULARY - 1 - len(name) % 7 if np.max(value) >= VOCABULARY else value
         elif name == "is_decoder":
             settings[name] = True
-    return settings
+    return settings | copy.deepcopy(OWN_SETTINGS.get(default.model_type, {}))
 
 
 def build(family, kind):
-    default, failure = transformers.AutoConfig.for_model(family), None
+    failure = None
     for variant in VARIANTS:
         try:
+            default = transformers.AutoConfig.for_model(family)
             config = type(default)(**tiny_settings(default, variant))
             with torch.device("meta"):
                 count = kind.from_config(copy.deepcopy(config)).num_parameters()
@@ -129,6 +165,18 @@ def plain(model, batch):
     return gradients
 
 
+@torch.no_grad()
+def ignores_the_future(model, batch):
+    """If the plain model gives a prefix other logits than it has in its row, no sampler can match the learner."""
+    for row in batch:
+        ids = torch.tensor([row["prompt"] + row["response"]])
+        whole = model(input_ids=ids, use_cache=False).logits
+        for stop in range(len(row["prompt"]), ids.shape[1]):
+            if not torch.allclose(model(input_ids=ids[:, :stop], use_cache=False).logits, whole[:, :stop], atol=1e-4):
+                return False
+    return True
+
+
 def compare(model, want):
     policy = sw.load_policy(model, precision="fp32", device="cpu")
     errors = []
@@ -140,9 +188,7 @@ def compare(model, want):
         policy.zero_grad()
     batch = sw.sample(policy, forest()["prompt"][2:], n=2, max_new_tokens=6, seed=0, stop=range(20, 30))
     gap = float(np.abs(torch.cat(learner.score(batch).log_probs).numpy() - batch.flat("rollout_log_probs")).max())
-    with torch.no_grad():
-        whole, cut = (model(input_ids=torch.tensor([range(5, stop)]), use_cache=False).logits for stop in (35, 22))
-    is_causal = torch.allclose(whole[:, :17], cut, atol=1e-4)
+    is_causal = gap <= 1e-3 or ignores_the_future(model, batch)
     error = float(np.max(errors)) ** 0.5
     return {
         "outcome": policy.layout if error <= LIMIT and (gap <= 1e-3 or not is_causal) else "WRONG",

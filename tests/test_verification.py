@@ -6,6 +6,9 @@ from tiny_vision import image_rows, tiny_vlm
 
 import sapwood as sw
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ALL_LINEAR = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+
 
 @pytest.mark.parametrize(
     ("model", "settings"),
@@ -13,6 +16,8 @@ import sapwood as sw
         (lambda: tiny_model("mistral", sliding_window=40), {"value_head": True}),
         (tiny_model, {"precision": "bf16", "lora": peft.LoraConfig(target_modules=["q_proj"])}),
         (tiny_model, {"precision": "fp16"}),
+        (lambda: tiny_model("qwen3_moe", **EXPERTS), {"precision": "bf16", "activation_checkpointing": True}),
+        (lambda: tiny_model("qwen3_moe", **EXPERTS), {"precision": "bf16", "lora": ALL_LINEAR}),
         (lambda: tiny_model("gpt2", max_position_embeddings=12).train(), {}),
         (lambda: tiny_model("mamba"), {}),
         (lambda: tiny_vlm("qwen2_5_vl"), {}),
@@ -22,7 +27,9 @@ def test_a_right_policy_passes(model, settings):
     policy = sw.load_policy(model(), **{"precision": "fp32"} | settings)
     report = sw.verify(policy)
     assert report.ok, str(report)
-    assert 0 < report.gradient_error < 0.05 and report.log_prob_error < 0.1 and report.sampler_gap < 0.1
+    exact = report.in_fp32 or report
+    assert 0 < exact.gradient_error < 1e-4 and exact.log_prob_error < 1e-4 and exact.sampler_gap < 1e-4
+    assert policy.precision == "fp32" or report.gradient_error > 100 * exact.gradient_error
     assert report.rows_with_media == (2 if policy.media.tokens else 0)
     assert f"{policy.layout}, because {policy.layout_reason}" in str(report)
 
@@ -42,7 +49,7 @@ def test_the_users_own_prompts_and_images():
 @pytest.mark.parametrize(
     "fault",
     [
-        lambda x: x + x.cumsum(1),
+        lambda x: x + 0.001 * x.cumsum(1),
         lambda x: x + (x - x.detach()).cumsum(1),
         lambda x: x * torch.nan,
         lambda x: x[:, :1],

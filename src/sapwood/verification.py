@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,6 +25,8 @@ from sapwood.sampling import sample
 _LOG_PROB_LIMIT, _GRADIENT_LIMIT = 1e-3, 2e-4
 # In half precision the measure is the plain model's own error there. Two roundings of one sum differ this much.
 _NOISE_FACTOR = 4
+# Rounding can also send a token to another expert, in one computation and not in the other.
+_REROUTED_LOG_PROB, _REROUTED_GRADIENT = 1.0, 0.25
 _LONGEST_WINDOW = 256  # rows are made longer than a window up to this size
 _LOSS = losses.REINFORCE() - 0.1 * losses.Entropy()
 _HEADS = {"fused": "fused", "own": "the model's own, at the scored positions", "whole": "the model's own"}
@@ -50,12 +51,15 @@ class Report:
     log_prob_limit: float = _LOG_PROB_LIMIT
     gradient_limit: float = _GRADIENT_LIMIT
     failure: str | None = None  # what stopped the comparison
+    in_fp32: Report | None = None  # of a half-precision policy: the same fast path without the noise
 
     def _checks(self) -> list[tuple[str, float | None, float]]:
+        exact = [] if self.in_fp32 is None else self.in_fp32._checks()
         return [
             ("log-prob error", self.log_prob_error, self.log_prob_limit),
             ("gradient error", self.gradient_error, self.gradient_limit),
             ("sampler gap", self.sampler_gap, self.log_prob_limit),
+            *((f"{name}, fp32", error, limit) for name, error, limit in exact),
         ]
 
     @property
@@ -70,7 +74,7 @@ class Report:
             if error is not None:
                 lines[name] = f"{error:.1e} (limit {limit:.1e}){'' if error <= limit else '  TOO LARGE'}"
         lines["result"] = "ok" if self.ok else f"FAILED{'' if self.failure is None else ': ' + self.failure}"
-        return "\n".join(f"{name:<16}{text}" for name, text in lines.items())
+        return "\n".join(f"{name:<{max(map(len, lines)) + 2}}{text}" for name, text in lines.items())
 
 
 def verify(policy: Policy, batch: Rollouts | None = None) -> Report:
@@ -86,16 +90,18 @@ def verify(policy: Policy, batch: Rollouts | None = None) -> Report:
         if not isinstance(batch, Rollouts) or not len(batch):
             raise ValueError("`batch` must be Rollouts with at least one row.")
         policy.check(batch)
-    name = type(policy.model).__name__
-    facts = name, policy.precision, policy.layout, policy.layout_reason, _HEADS[policy.traits.head.path]
+    name, head = type(policy.model).__name__, _HEADS[policy.traits.head.path]
+    report = Report(name, policy.precision, policy.layout, policy.layout_reason, head)
     try:
         with _gradients_set_aside(policy):
-            return Report(*facts, **_measure(policy, batch))
+            with in_fp32(policy):
+                exact = _measure(policy, batch, replace(report, precision="fp32"))
+            return exact if policy.precision == "fp32" else _measure(policy, batch, replace(report, in_fp32=exact))
     except Exception as error:  # whatever a model raises is this check's finding
-        return Report(*facts, failure=f"{type(error).__name__}: {error}")
+        return replace(report, failure=f"{type(error).__name__}: {error}")
 
 
-def _measure(policy: LanguagePolicy, given: Rollouts | None) -> dict[str, Any]:
+def _measure(policy: LanguagePolicy, given: Rollouts | None, report: Report) -> Report:
     prompts, media, new_tokens = _prompts(policy) if given is None else (given["prompt"], given.column("media"), 6)
     batch = sample(policy, prompts, media=media, n=2, max_new_tokens=new_tokens, temperature=1.1, seed=0)
     batch = batch.with_columns(advantages=np.resize([1.0, -0.5, 0.25], len(batch)))
@@ -103,17 +109,25 @@ def _measure(policy: LanguagePolicy, given: Rollouts | None) -> dict[str, Any]:
     learner = Learner(policy, max_tokens=max(map(len, prompts[:2])) + 2 * new_tokens)
     log_probs = torch.cat(list(learner.score(batch).log_probs)).double()
     with in_fp32(policy):
-        want_log_probs, want_gradients = _plain(policy, batch)
-    found = {"rows": len(batch), "rows_with_media": int(batch.has("media").sum())}
-    errors = {"log_prob_error": _largest(log_probs - want_log_probs)}
-    errors["sampler_gap"] = _largest(log_probs - torch.from_numpy(batch.flat("rollout_log_probs")))
-    if want_gradients:
-        errors["gradient_error"] = _relative_error(_fast_gradients(learner, batch), want_gradients)
-    if policy.precision != "fp32":
-        half_log_probs, half_gradients = _plain(policy, batch)
-        errors["log_prob_limit"] = _LOG_PROB_LIMIT + _NOISE_FACTOR * _largest(half_log_probs - want_log_probs)
-        errors["gradient_limit"] = _GRADIENT_LIMIT + _NOISE_FACTOR * _relative_error(half_gradients, want_gradients)
-    return found | errors
+        want_log_probs, want = _plain(policy, batch)
+    report = replace(
+        report,
+        rows=len(batch),
+        rows_with_media=int(batch.has("media").sum()),
+        log_prob_error=_largest(log_probs - want_log_probs),
+        gradient_error=_relative_error(_fast_gradients(learner, batch), want) if want else None,
+        sampler_gap=_largest(log_probs - torch.from_numpy(batch.flat("rollout_log_probs"))),
+    )
+    if policy.precision == "fp32":
+        return report
+    half_log_probs, half = _plain(policy, batch)
+    log_prob_noise, gradient_noise = _largest(half_log_probs - want_log_probs), _relative_error(half, want)
+    routes = any("experts" in name for name, _ in policy.named_parameters())
+    return replace(
+        report,
+        log_prob_limit=_NOISE_FACTOR * log_prob_noise + (_REROUTED_LOG_PROB if routes else _LOG_PROB_LIMIT),
+        gradient_limit=_NOISE_FACTOR * gradient_noise + (_REROUTED_GRADIENT if routes else _GRADIENT_LIMIT),
+    )
 
 
 def _prompts(policy: LanguagePolicy) -> tuple[list[list[int]], list[dict[str, Tensor] | None], int]:

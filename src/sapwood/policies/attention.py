@@ -62,7 +62,7 @@ def attention(
     output = sapwood_attend(
         module, query, key, value, scale=scale, window=sliding_window, soft_cap=softcap, sinks=s_aux
     )
-    return output[None], None
+    return output.contiguous()[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)

@@ -15,7 +15,7 @@ from sapwood.plan import Pass, RangeMask, plan_passes
 from sapwood.policies.attention import TreeAttend
 from sapwood.policies.continuation import Continuation
 from sapwood.policies.heads import fused_form
-from sapwood.policies.layouts import INSPECTED, Obstacle, check_configuration, rope_by_length
+from sapwood.policies.layouts import INSPECTED, Obstacle, check_configuration, takes_padding
 from sapwood.policies.patching import replaced
 from sapwood.policies.precision import in_fp32
 from sapwood.policies.prefix import Prefix
@@ -36,11 +36,9 @@ def examine(policy: LanguagePolicy, sharing: bool) -> Traits:
     with torch.no_grad(), torch.random.fork_rng(devices), in_fp32(policy):
         trial = _Trial(policy)
         trial.first(trial.heads(), lambda: trial.compare("rows", 2 * _LENGTH))
-        if not sharing or not trial.shares():
-            policy.traits = replace(policy.traits, obstacle=policy.traits.obstacle or "no other layout was tried")
+        trial.share(sharing)
         if policy.traits.obstacle or not policy.traits.holds or (policy.media.tokens and not policy.media.shares):
-            # Padding would give a short prompt the RoPE of the longest.
-            padded = [] if rope_by_length(policy.model) else [{"cache": "padded"}]
+            padded = [{"cache": "padded"}] if takes_padding(policy.model, policy.traits.obstacle) else []
             trial.first([*padded, {"cache": "equal"}, {"cache": "none"}], trial.compare_cache)
     return policy.traits
 
@@ -107,9 +105,9 @@ class _Trial:
                 forms[:0] = filter(None, [fused_form(policy.model, policy.send(self._ids[:1, :3]), forms[0])])
         return ({"head": form, "side_by_side": together} for together in (True, False) for form in forms)
 
-    def shares(self) -> bool:
+    def share(self, wanted: bool) -> None:
         policy = self._policy
-        obstacle = self.first([{}], self._inspect)
+        obstacle = self.first([{}], self._inspect) or (None if wanted else "no other layout was tried")
         obstacle = obstacle or self.first(
             [{"fused": True}, {"fused": False}], lambda: self.compare("tree", 2 * _LENGTH)
         )
@@ -119,7 +117,6 @@ class _Trial:
             self.first([{}, {"holds": False}], lambda: self.compare("tree", _LENGTH - 1))
         else:
             self.first([{}, {"holds": False}], self._compare_held_states)
-        return not obstacle
 
     def compare(self, layout: str, max_tokens: int) -> None:
         policy = self._policy

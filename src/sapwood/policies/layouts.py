@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
@@ -16,6 +19,8 @@ LAYOUTS = ("tree", "packed", "rows")
 INSPECTED = "sapwood_inspected"
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
+_PADDABLE_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding", "chunked_attention"}
+_OWN_MASK = "its attention has a mask of its own making, or none"
 _FLAGS = {
     "alibi": "it uses ALiBi, which counts positions along the pass",
     "attn_temperature_tuning": "its attention's temperature counts positions along the pass",
@@ -53,8 +58,7 @@ def choose_layout(model: Any, asked: str, obstacle: str | None) -> tuple[str, st
 def check_configuration(model: Any) -> None:
     """Raises an Obstacle if the configuration shows one."""
     config = model.config.get_text_config()
-    names = ("layer_types", "layers_block_type", "block_types")
-    if others := {str(kind) for name in names for kind in getattr(config, name, None) or ()} - _PLAIN_LAYERS:
+    if others := _layer_kinds(config) - _PLAIN_LAYERS:
         raise Obstacle(f"it has {' and '.join(sorted(others))} layers")
     if getattr(model, "_is_stateful", False):
         raise Obstacle("it has recurrent layers")
@@ -63,6 +67,11 @@ def check_configuration(model: Any) -> None:
     for name, reason in _FLAGS.items():
         if getattr(config, name, False):
             raise Obstacle(reason)
+
+
+def _layer_kinds(config: Any) -> set[str]:
+    names = ("layer_types", "layers_block_type", "block_types")
+    return {str(kind) for name in names for kind in getattr(config, name, None) or ()}
 
 
 def rope_by_length(model: Any) -> str | None:
@@ -85,10 +94,17 @@ def rope_switch(model: Any) -> int | None:
     return settings.get("original_max_position_embeddings") or config.max_position_embeddings
 
 
+def takes_padding(model: Any, obstacle: str | None) -> bool:
+    """False where padding on the left may matter only in rows longer than a comparison's."""
+    config = model.config.get_text_config()
+    counts = rope_by_length(model) or getattr(config, "attn_temperature_tuning", False) or obstacle == _OWN_MASK
+    return not counts and _layer_kinds(config) <= _PLAIN_LAYERS | _PADDABLE_LAYERS
+
+
 def _mask_with_rule(*, mask_function: Callable[..., Tensor], **settings: Any) -> Tensor | None:
     mask = eager_mask(mask_function=mask_function, **settings)
     if mask is not None:
-        vars(mask)["sapwood_rule"] = mask_function
+        vars(mask)["sapwood_rule"] = _Rule(mask_function, settings.get("local_size"), mask.shape[-1], mask.device)
     return mask
 
 
@@ -101,22 +117,45 @@ def _inspected(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, att
             raise Obstacle(f"its attention takes `{name}`, which sapwood's does not apply")
     rule = getattr(attention_mask, "sapwood_rule", None)
     if rule is None:
-        raise Obstacle("its attention has a mask of its own making, or none")
-    if not _is_causal_window(rule, given.get("sliding_window"), query.device):
-        if _is_causal_window(rule, getattr(getattr(module, "config", None), "sliding_window", None), query.device):
+        raise Obstacle(_OWN_MASK)
+    if not rule.is_causal(given.get("sliding_window")):
+        if rule.is_causal(rule.reach):
             raise Obstacle("its sliding window exists only in its mask")
-        raise Obstacle("its mask is neither causal nor the sliding window that its attention names")
+        raise Obstacle("its mask is neither causal nor a sliding window")
     return attention(module, query, key, value, None, **given)
 
 
-def _is_causal_window(rule: Callable[..., Tensor], window: int | None, device: torch.device) -> bool:
-    """A mask's rule is a function of two positions, so it can be asked about rows of any length at no cost."""
-    window = _FAR if window is None else window
-    steps = [*range(-2, 9), *(1 << power for power in range(4, 24)), window - 1, window]
-    query = torch.tensor([5, _FAR // 2, _FAR - 3], device=device)[:, None]
-    key = (query - torch.tensor(steps, device=device)).clamp(min=0)
-    zero = query.new_zeros(())
-    return bool((rule(zero, zero, query, key) == ((key <= query) & (query - key < window))).all())
+@dataclass(frozen=True)
+class _Rule:
+    """A mask as a function of two positions, which can be asked about rows of any length at no cost."""
+
+    function: Callable[..., Tensor]
+    reach: int | None  # the window or chunk that the mask was built with
+    length: int  # of the row that it was built for
+    device: torch.device
+
+    def is_causal(self, window: int | None) -> bool:
+        try:
+            return self._agrees([5, _FAR // 2, _FAR - 3], window or _FAR, _NoLookups())
+        except IndexError:  # it looks tokens up, as in "these belong to one image", so it knows only this row
+            return window == self.reach and self._agrees([*range(self.length - 2)], window or _FAR, nullcontext())
+
+    def _agrees(self, queries: list[int], window: int, guard: AbstractContextManager[Any]) -> bool:
+        steps = [*range(-2, 9), *(1 << power for power in range(4, 24)), window - 1, window]
+        query = torch.tensor(queries, device=self.device)[:, None]
+        key, zero = (query - torch.tensor(steps, device=self.device)).clamp(min=0), query.new_zeros(())
+        with guard:
+            visible = self.function(zero, zero, query, key)
+        return bool((visible == ((key <= query) & (query - key < window))).all())
+
+
+class _NoLookups(TorchFunctionMode):
+    """On a GPU, an index out of range would end the process."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("__getitem__", "gather", "index_select", "take"):
+            raise IndexError(func.__name__)
+        return func(*args, **kwargs or {})
 
 
 AttentionInterface.register(INSPECTED, _inspected)

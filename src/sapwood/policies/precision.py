@@ -33,8 +33,8 @@ def in_fp32(policy: Policy) -> Iterator[None]:
         yield
 
 
-def _is_half(weight: Any) -> bool:
-    return weight is not None and weight.dtype in (torch.bfloat16, torch.float16)
+def _is_half(weight: torch.Tensor) -> bool:
+    return weight.dtype in (torch.bfloat16, torch.float16)
 
 
 def _widely(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -46,6 +46,9 @@ def _widely(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwar
 def _widened(modules: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in modules:
-            wide = {name: weight.float() if _is_half(weight) else weight for name, weight in module._parameters.items()}
+            wide = dict(module._parameters)
+            for name, weight in wide.items():
+                if weight is not None and _is_half(weight):
+                    wide[name] = nn.Parameter(weight.detach().float(), weight.requires_grad)
             stack.enter_context(replaced(module, "_parameters", wide))
         yield
