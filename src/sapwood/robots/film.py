@@ -9,7 +9,7 @@ import numpy as np
 from sapwood.errors import require
 from sapwood.robots.scenes import Episode
 
-_STEPS_PER_FRAME = 4
+_STEPS_PER_FRAME = 2
 _FRAME_MS, _LAST_FRAME_MS = 100, 1500
 
 

@@ -1,5 +1,6 @@
 """Meta-World's 50 manipulation tasks, with seeded starts and cheap frames that need no screen."""
 
+import atexit
 import importlib
 import os
 import sys
@@ -13,27 +14,34 @@ import numpy as np
 
 from sapwood.robots.scenes import Scene
 
-MAX_STEPS = 500  # Meta-World refuses to step further
+MAX_STEPS = 500  # the length of Meta-World's episodes
 _WORKSPACE_CENTRE = np.array([0.0, 0.7, 0.2, 0.5])  # the hand's position in metres, and the gripper's opening
 _WORKSPACE_SCALE = np.array([0.1, 0.1, 0.1, 0.5])
 
 
 def metaworld_scene(
-    name: str, *, cameras: Sequence[str] = ("topview",), size: int = 64, max_steps: int = 120, show_arm: bool = False
+    name: str,
+    *,
+    cameras: Sequence[str] = ("topview",),
+    size: int = 64,
+    max_steps: int = 250,
+    repeat: int = 2,
+    show_arm: bool = False,
 ) -> Scene:
     """The task `name`, such as `door-open`, seen through `cameras` in frames of `size` pixels a side.
 
-    The robot's state is its hand's position and opening; where the objects are, only the frames tell. The arm's
-    meshes are most of the cost of a frame drawn on a CPU, so only the gripper is drawn unless `show_arm` is set.
+    A step holds its action for `repeat` of Meta-World's own. The robot's state is its hand's position and opening;
+    where the objects are, only the frames tell. The arm's meshes are most of the cost of a frame drawn on a
+    CPU, so only the gripper is drawn unless `show_arm` is set.
     """
     known = [key.removesuffix("-v3") for key in _metaworld().ALL_V3_ENVIRONMENTS]
     if name not in known:
         raise ValueError(f"Meta-World has no task {name!r}. Choose from: {', '.join(known)}.")
-    if not 1 <= max_steps <= MAX_STEPS:
-        raise ValueError(f"`max_steps` must be from 1 to {MAX_STEPS} in Meta-World, not {max_steps}.")
+    if repeat < 1 or not 1 <= max_steps * repeat <= MAX_STEPS:
+        raise ValueError(f"`max_steps` times `repeat` must be from 1 to {MAX_STEPS}, not {max_steps} times {repeat}.")
     _gl_context()
     return Scene(
-        lambda: MetaWorldEnv(name, cameras, size, show_arm),
+        lambda: MetaWorldEnv(name, repeat, cameras, size, show_arm),
         instruction=name.replace("-", " "),
         name=name,
         max_steps=max_steps,
@@ -45,8 +53,8 @@ def metaworld_scene(
 class MetaWorldEnv:
     """One task behind Gymnasium's `reset`, `step` and `render`. Unlike Meta-World's own, it obeys `reset`'s seed."""
 
-    def __init__(self, name: str, cameras: Sequence[str], size: int, show_arm: bool) -> None:
-        self._name, self._view = name, (cameras, size, show_arm)
+    def __init__(self, name: str, repeat: int, cameras: Sequence[str], size: int, show_arm: bool) -> None:
+        self._name, self._repeat, self._view = name, repeat, (cameras, size, show_arm)
         self._env = _metaworld().ALL_V3_ENVIRONMENTS[f"{name}-v3"]()
         # `set_task` would allow only starts from a list. These make each reset draw one from `np_random`.
         self._env._set_task_called, self._env._freeze_rand_vec, self._env.seeded_rand_vec = True, False, True
@@ -60,6 +68,9 @@ class MetaWorldEnv:
         return self._observation(), info
 
     def step(self, action: np.ndarray) -> tuple[dict[str, np.ndarray], float, bool, bool, dict[str, Any]]:
+        for _ in range(self._repeat - 1):  # physics alone: the rest of a step costs twice as much again
+            self._env.set_xyz_action(action[:3])
+            self._env.do_simulation([action[-1], -action[-1]], self._env.frame_skip)
         self._full_state, reward, terminated, truncated, info = self._env.step(action)
         return self._observation(), reward, terminated, truncated, info
 
@@ -152,6 +163,7 @@ def _gl_context() -> Any:
         context.make_current()
     except Exception as error:  # a missing library surfaces as AttributeError, ImportError or RuntimeError
         raise _cannot_draw(error) from error
+    atexit.register(context.free)  # left to the garbage collector, it would outlive the library that frees it
     return context
 
 

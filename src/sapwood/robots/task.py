@@ -168,13 +168,14 @@ class RobotTask(Task):
 
 class MetaWorld(RobotTask):
     class Options(RobotOptions):
-        tasks: list[str] = Field(["door-open", "faucet-open", "window-open"], min_length=1)
+        tasks: list[str] = Field(["faucet-open", "faucet-close", "drawer-close"], min_length=1)
         cameras: list[str] = Field(["topview"], min_length=1)
         size: int = Field(64, ge=16, le=1024)
-        max_steps: Count = 104
+        max_steps: Count = 44
+        repeat: Count = 2
 
     def scenes(self) -> list[Scene]:
-        view = self.options.model_dump(include={"cameras", "size", "max_steps"})
+        view = self.options.model_dump(include={"cameras", "size", "max_steps", "repeat"})
         return [metaworld_scene(name, **view) for name in self.options.tasks]
 
     def picture(self, episode: Episode) -> np.ndarray:
