@@ -134,6 +134,13 @@ def test_recipes_and_the_starter_run_twice_without_overwriting(source, project, 
     assert first["after"] == second["after"] and first["before"].keys() == {"reward", "low", "high", "n"}
 
 
+def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    train(tmp_path / "[bold]", **{"eval.every": 1})
+    shown = capsys.readouterr().out
+    assert "2/2" in shown and "step 2/2" not in shown and "[bold]" in shown and "after step 1" in shown
+
+
 def test_lookup_holds_out_300_questions_that_it_never_trains_on():
     from sapwood.tasks import lookup
 

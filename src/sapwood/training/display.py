@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from sapwood.config import Config
 from sapwood.errors import require
@@ -17,21 +18,27 @@ class Display:
 
     def __init__(self, config: Config, speaks: bool) -> None:
         self._config, self._speaks = config, speaks
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not speaks)
+        self._console = Console(soft_wrap=True, quiet=not speaks)
         self._has_bar = speaks and (self._console.is_terminal or self._console.is_jupyter)
+        self._bar: Progress | None = None
         self._loggers: list[Callable[[dict[str, float], int], None]] = []
         self._tensorboard = config.log.tensorboard and require(
             "torch.utils.tensorboard", "tensorboard", "`log.tensorboard`"
         )
         self._wandb = config.log.wandb and require("wandb", "wandb", "`log.wandb`")
 
-    def say(self, text: str, style: str | None = None) -> None:
-        self._console.print(text, style=style)
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(text, style))
 
     @contextmanager
     def busy(self, text: str) -> Iterator[None]:
-        with self._console.status(text) if self._has_bar else ExitStack():
+        if self._bar is not None and self._bar.live.is_started:  # a console has one live line at a time
+            self._bar.update(self._bar.task_ids[0], description=text)
             yield
+            self._bar.update(self._bar.task_ids[0], description="")
+        else:
+            with self._console.status(text) if self._has_bar else ExitStack():
+                yield
 
     def connect(self, folder: Path, record: Mapping[str, Any], step: int, stack: ExitStack) -> None:
         """Opens the loggers, which go on from `step`."""
@@ -63,7 +70,7 @@ class Display:
         """Gives a function to call with each step's metrics. Where there is no terminal, it prints a line a step."""
         steps = self._config.steps
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-        bar = Progress(*columns, console=self._console)
+        bar = self._bar = Progress(*columns, console=self._console)
         task = bar.add_task("", total=steps, completed=done)
 
         def advance(metrics: Mapping[str, Any]) -> None:
