@@ -22,7 +22,7 @@ SHARING = {
     "qwen2": MIXED | {"use_sliding_window": True},
     "qwen3": {"tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "gemma2": MIXED | CAPS,
+    "gemma2": MIXED | CAPS | {"attn_implementation": "eager"},
     "gemma3_text": MIXED | {"final_logit_softcapping": 1.5},
     "phi3": {"sliding_window": 6, "partial_rotary_factor": 0.5},
     "granite": {"logits_scaling": 8.0, "attention_multiplier": 0.7, "embedding_multiplier": 3.0},

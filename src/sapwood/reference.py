@@ -122,7 +122,7 @@ def _at(row: Row, name: str, position: int) -> Any:
     if name == "old_log_probs" and row.get(name) is None:
         return row["log_probs"][position].detach()
     value = row[name]
-    return value[position] if isinstance(value, list | range) or getattr(value, "ndim", 0) else value
+    return value[position] if isinstance(value, list | range) or getattr(value, "ndim", 0) > 0 else value
 
 
 def _tokens(rows: list[Row], places: list[tuple[int, int]], constants: dict[str, Tensor]) -> Tokens:

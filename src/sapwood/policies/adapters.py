@@ -28,7 +28,8 @@ def adapted(model: Any, lora: Any) -> Any:
     peft = import_peft()
     if lora is not None and not isinstance(lora, peft.LoraConfig):
         raise ValueError(f"`lora` takes a `peft.LoraConfig`, not a {type(lora).__name__}.")
-    for config in [lora] if not has_adapter(model) else model.peft_config.values():
+    configs: list[Any] = list(model.peft_config.values()) if has_adapter(model) else [lora]
+    for config in configs:
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise ValueError("Adapters that add tokens or wait for tokens are not supported. Use plain LoRA.")
     if not has_adapter(model):

@@ -19,7 +19,18 @@ IMPLEMENTATION = "sapwood"
 
 
 class Attend(Protocol):
-    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+    def __call__(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         """From [N, heads, D] tensors and `range_attention`'s settings to [N, heads, Dv]."""
 
 

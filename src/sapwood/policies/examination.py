@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood.plan import Pass, RangeMask, plan_passes
+from sapwood.plan import RangeMask, plan_passes
 from sapwood.policies.attention import TreeAttend
 from sapwood.policies.continuation import Continuation
 from sapwood.policies.heads import fused_form
@@ -35,7 +35,7 @@ def examine(policy: LanguagePolicy, sharing: bool) -> Traits:
     devices = [policy.device] if policy.device.type == "cuda" else []
     with torch.no_grad(), torch.random.fork_rng(devices), in_fp32(policy):
         trial = _Trial(policy)
-        trial.first(trial.heads(), lambda: trial.compare("rows", 2 * _LENGTH))
+        trial.first(trial.heads(), lambda: trial.compare("rows"))
         trial.share(sharing)
         if policy.traits.obstacle or not policy.traits.holds or (policy.media.tokens and not policy.media.shares):
             padded = [{"cache": "padded"}] if takes_padding(policy.model, policy.traits.obstacle) else []
@@ -54,9 +54,8 @@ class _Trial:
         if self._ids[1, _SHARED] == self._ids[0, _SHARED]:  # in a vocabulary of a few tokens
             self._ids[1, _SHARED] += 1
         self._ids %= policy.vocabulary
-        # The second row leaves the first for one token, so that a held prefix is followed by a pass of one.
-        self._scored = np.arange(_LENGTH - 1) <= np.array([[_LENGTH], [_SHARED]])
-        self._scored[:, :2] = False  # work is spared where no output is read, which has to be right too
+        # Work is spared where no output is read, which has to be right too.
+        self._scored = np.tile(np.arange(_LENGTH - 1) >= 2, (2, 1))
         rows = zip(self._ids, self._scored, strict=True)
         self._batch = Rollouts.from_rows({"prompt": ids[:1], "response": ids[1:], "mask": mask} for ids, mask in rows)
         self._logits, self._hidden = self._plain()
@@ -108,38 +107,25 @@ class _Trial:
     def share(self, wanted: bool) -> None:
         policy = self._policy
         obstacle = self.first([{}], self._inspect) or (None if wanted else "no other layout was tried")
-        obstacle = obstacle or self.first(
-            [{"fused": True}, {"fused": False}], lambda: self.compare("tree", 2 * _LENGTH)
-        )
+        obstacle = obstacle or self.first([{"fused": True}, {"fused": False}], lambda: self.compare("tree"))
         if obstacle:
             policy.traits = replace(policy.traits, obstacle=obstacle, fused=False)
-        elif policy.traits.head.path == "fused":
-            self.first([{}, {"holds": False}], lambda: self.compare("tree", _LENGTH - 1))
         else:
             self.first([{}, {"holds": False}], self._compare_held_states)
 
-    def compare(self, layout: str, max_tokens: int) -> None:
+    def compare(self, layout: str) -> None:
         policy = self._policy
         scored = policy.send(self._scored)
         logits = self._logits[:, :-1][scored]
         hidden = None if self._hidden is None or policy.traits.head.path == "whole" else self._hidden[:, :-1][scored]
-
-        def run(work: Pass, prefix: Prefix | None) -> None:
-            if work.children:
-                held = policy.hold(work, self._batch, prefix)
-                for child in work.children:
-                    run(child, held)
-                return
-            features = policy.features(work, self._batch, prefix)
+        max_tokens = 2 * _LENGTH if layout != "rows" or policy.traits.side_by_side else 1
+        for work in plan_passes(self._batch, np.arange(2), layout, max_tokens):
+            features = policy.features(work, self._batch, None)
             sources, places = policy.send(features.sources), policy.send(work.scored)
             states = features.hidden if features.logits is None else features.logits
             _require_close(features.head.logits(states[sources]), logits[places])
             if hidden is not None:
                 _require_close(features.hidden[sources, : hidden.shape[-1]], hidden[places])
-
-        max_tokens = max_tokens if layout != "rows" or policy.traits.side_by_side else 1
-        for work in plan_passes(self._batch, np.arange(2), layout, max_tokens, hold=policy.traits.holds):
-            run(work, None)
 
     def _inspect(self) -> None:
         """Reads every layer's mask and arguments, in a row whose last token stands as far out as the model goes."""
@@ -163,7 +149,7 @@ class _Trial:
         return TreeAttend(RangeMask(np.arange(stop), np.full(stop, stop), np.arange(stop), start), prefix, record=True)
 
     def _compare_held_states(self) -> None:
-        """The sampler keeps keys and values even where the learner, for want of a fused head, holds no prefix."""
+        """A prefix's keys and values, then a pass of one token: what held prefixes and the sampler rest on."""
         policy, prefix = self._policy, None
         for start, stop in ((0, _SHARED), (_SHARED, _SHARED + 1)):
             inputs = {"input_ids": self._ids[:1, start:stop], "position_ids": np.arange(start, stop)[None]}

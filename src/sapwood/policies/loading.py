@@ -69,7 +69,12 @@ def load_policy(
         waiting.leave_waiting(model, device)
     _cast(model, DTYPES[precision])
     waiting.move(model, device)
-    settings = {"layout": layout, "precision": precision, "tokenizer": tokenizer, "processor": processor}
+    settings: dict[str, Any] = {
+        "layout": layout,
+        "precision": precision,
+        "tokenizer": tokenizer,
+        "processor": processor,
+    }
     if actions is not None:
         from sapwood.policies.robot import robot_policy
 

@@ -78,6 +78,8 @@ class MediaReader:
         self._ordinary = min(set(range(4)) - set(self.tokens.values()))
 
     def check(self, batch: Rollouts) -> None:
+        if not self.tokens and not batch.has("media").any():
+            return
         needs: dict[tuple[int, str], int] = {}
         rows = zip(batch.column("prompt"), batch.column("media", {}), media_kinds(batch), strict=True)
         for index, (prompt, media, kind) in enumerate(rows):
@@ -111,7 +113,7 @@ class MediaReader:
 
     def _marks(self, ids: np.ndarray) -> np.ndarray:
         """0 for text, 1 for an image's placeholders, 2 for a video's and 3 for audio's, as processors give them."""
-        return sum((ids == self.tokens.get(name, -1)) * mark for mark, name in enumerate(_MODALITIES, 1))
+        return np.select([ids == self.tokens.get(name, -1) for name in _MODALITIES], [1, 2, 3])
 
     def _send(self, x: np.ndarray | Tensor) -> Tensor:
         return upload(x, self._model.device)

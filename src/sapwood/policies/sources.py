@@ -66,7 +66,11 @@ def read_model(source: Source, dtype: torch.dtype) -> Any:
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     if not (sees or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")):
         raise ValueError(f"{base.name} is a {config.model_type} model, which is not a causal language model.")
-    model = kind.from_pretrained(base.name, dtype=dtype, use_safetensors=True, **base.options)
+    # Some versions of transformers would choose SDPA, and drop the soft cap without a word.
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    model = kind.from_pretrained(
+        base.name, dtype=dtype, use_safetensors=True, attn_implementation=attention, **base.options
+    )
     if base is source:
         return model
     if not source.file("adapter_model.safetensors"):
