@@ -24,9 +24,9 @@ CONTEXT.set_forkserver_preload(
     [
         "sapwood.learner.spread",
         "sapwood.learner.saving",
-        "sapwood.sampling",
-        "sapwood.reference",
-        "transformers.models.llama.modeling_llama",
+        "sapwood.selfcheck",
+        "sapwood.advantages",
+        "torch._dynamo",
         "peft",
         "pytest",
         "hypothesis",

@@ -73,7 +73,7 @@ def test_dist_3_clipping_is_by_the_whole_norm(size, mesh):
 
 
 def whitened():
-    return sw.advantages.whiten(sw.Rollouts.from_rows([row(1, [1.0, 3.0][rank()])]))["advantages"]
+    return sw.advantages.whiten(sw.Rollouts.from_rows([row(1, [1.0, 3.0][rank()])]), unbiased=False)["advantages"]
 
 
 def test_dist_3_advantages_are_normalised_over_ranks():

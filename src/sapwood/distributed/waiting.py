@@ -91,7 +91,9 @@ class _Visit:
     def arrive(self, layer: nn.Module, inputs: Any) -> None:
         self._at_home = list(slots(layer))
         for holder, name, weight in self._at_home:
-            holder[name] = weight.to(self._device, due_dtype(weight))
+            visitor = weight.to(self._device, due_dtype(weight))
+            # peft re-registers the frozen weights of experts, and would take a plain tensor for a buffer.
+            holder[name] = visitor if weight.requires_grad else nn.Parameter(visitor, False)
 
     def leave(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         while self._at_home:
