@@ -18,7 +18,7 @@ class Series:
     intervals: Sequence[tuple[float, float, float, float]] = ()  # (step, value, low, high)
 
 
-def chart(title: str, runs: Sequence[Series]) -> dict[str, Any] | None:
+def chart(title: str, runs: Sequence[Series], height: int = HEIGHT) -> dict[str, Any] | None:
     """Lines, marks and ticks in the picture's coordinates, or None if there is nothing to draw."""
     lines = [_thinned(series.points) for series in runs]
     marks = [mark for series in runs for mark in series.intervals]
@@ -32,10 +32,11 @@ def chart(title: str, runs: Sequence[Series]) -> dict[str, Any] | None:
         return round(LEFT + step / last * (WIDTH - LEFT - RIGHT), 1)
 
     def y(value: float) -> float:
-        return round(HEIGHT - BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (HEIGHT - TOP - BOTTOM), 1)
+        return round(height - BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (height - TOP - BOTTOM), 1)
 
     return {
         "title": title,
+        "height": height,
         "lines": [" ".join(f"{x(step)},{y(value)}" for step, value in [*line, *line[-1:]]) for line in lines],
         "marks": [[(x(step), *map(y, rest), rest[0]) for step, *rest in series.intervals] for series in runs],
         "x_ticks": [(x(step), f"{step:g}") for step in _ticks(0, last) if step <= last and step == int(step)],
@@ -51,6 +52,7 @@ def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
 
 def _ticks(low: float, high: float) -> list[float]:
     """Round numbers that enclose the range."""
+    low, high = round(low, 12), round(high, 12)  # a loss of 0 is not drawn as its rounding errors
     if high - low <= 1e-3 * max(abs(low), abs(high), 1e-30):
         low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))

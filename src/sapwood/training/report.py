@@ -51,7 +51,7 @@ def render(runs: Sequence[Run]) -> str:
     return _template().render(
         runs=views,
         frame=charts,
-        headline=chart(title if measure == "reward" else f"Held-out {measure}", rewards),
+        headline=chart(title if measure == "reward" else f"Held-out {measure}", rewards, 380 if runs[1:] else 200),
         main=[drawn for name, title in _MAIN_CHARTS.items() if (drawn := curves(name, title))],
         others=[drawn for name in names if (drawn := curves(name, name))],
     )
