@@ -66,7 +66,7 @@ def memory(model):
 
 
 def skewed_batch(seed, groups=64):
-    """Groups of 8 under one system prompt. Lengths are log-normal: some groups are 30 times as large as others."""
+    """Groups of 8 under one system prompt. The lengths of prompts and responses are log-normal."""
     random, rows = np.random.default_rng(seed), []
     system = random.integers(64, size=50).tolist()
     for group in range(groups):

@@ -1,5 +1,7 @@
 """Dealing rows to ranks, and heads to a team. No process but this one."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ import sapwood as sw
 from sapwood.distributed.sequence import deal_heads
 from sapwood.distributed.union import MEDIA_NAME
 from sapwood.learner.balance import deal_rows
+from sapwood.learner.lockstep import in_step, turns_of
 from sapwood.plan import plan_passes
 
 
@@ -61,6 +64,21 @@ def test_a_group_is_split_only_if_that_pays():
 def test_rows_with_equal_images_stay_together():
     rows = [row | {MEDIA_NAME: f"image {at % 2}"} for at, row in enumerate(group(0, 100, [3] * 8))]
     assert sorted(part.tolist() for part in dealt(rows, 2)[0]) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+@given(st.lists(forests, min_size=1, max_size=4), st.sampled_from([1, 5, 16]))
+def test_all_ranks_get_one_outline_and_each_pass_stays_under_its_own_prefix(shares, max_tokens):
+    def placed(turns, prefix=None):
+        for turn in turns:
+            yield from ((id(work), prefix) for work in [turn.work] if work)
+            yield from placed(turn.inside, id(turn.work) if turn.work else prefix)
+
+    batches = map(sw.Rollouts.from_rows, shares)
+    ranks = [turns_of(plan_passes(x, np.flatnonzero(x.scored_counts), "tree", max_tokens, hold=True)) for x in batches]
+    ordered = [in_step(ranks, own) for own in range(len(ranks))]
+    for given_turns, turns in zip(ranks, ordered, strict=True):
+        assert [turn.outline() for turn in turns] == [turn.outline() for turn in ordered[0]]
+        assert Counter(placed(turns)) == Counter(placed(given_turns))
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 16))

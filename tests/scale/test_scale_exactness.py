@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig
 from ranks import on_ranks
 from scale_support import Program, assert_as_one_process, assert_same_metrics, own
-from support import random_rows, relative_error, tiny_model
+from support import random_rows, relative_error, tiny_model, tree_nodes
 from tiny_vision import image_rows, tiny_vlm
 
 import sapwood as sw
@@ -51,6 +51,27 @@ def test_hybrid_sharding_and_offload(parallel):
 def test_objectives_that_span_rows_or_the_batch(loss, team):
     settings = {"policy": {"value_head": True}, "parallel": {"sequence_parallel": team}}
     assert_as_one_process(2, Program(random_rows(7, 12), loss, learner={"max_tokens": 16}, **settings))
+
+
+@pytest.mark.parametrize(
+    ("size", "parallel", "policy"),
+    [
+        (2, {}, {"value_head": True}),
+        (3, {}, {"lora": LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)}),
+        (4, {"sequence_parallel": 2, "mesh": (2, 2)}, {"activation_checkpointing": True}),
+    ],
+)
+def test_a_long_prefix_is_computed_once_while_other_ranks_hold_other_ones_or_none(size, parallel, policy):
+    nested = [([3] * 60 + [group] * 20, [member] * 9) for group in (4, 5) for member in range(3)]
+    within = [([3] * 5, [3] * 4)]  # it ends inside the held prefix
+    short = [([6 + group] * 3, [member] * 19) for group in range(4 * size - 4) for member in range(2)]
+    rows = [{"prompt": prompt, "response": response} for prompt, response in nested + within + short]
+    rows += [{"prompt": [30] * 50, "response": [member] * 8} for member in range(2)]
+    program = Program(rows, L.SFT(), policy=policy, learner={"max_tokens": 24}, parallel=parallel)
+    tree = tree_nodes([row | {"response": row["response"][:-1]} for row in rows])
+    for result in assert_as_one_process(size, program):
+        # A short group may be split between two ranks, which then both compute its prompt of 3 tokens.
+        assert tree <= result["metrics"]["tokens/computed"] <= tree + 3 * (size - 1)
 
 
 def test_a_pair_split_over_ranks():

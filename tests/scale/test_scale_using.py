@@ -1,7 +1,11 @@
 """A sharded policy outside the learner's passes: loading, sampling, copying and exporting."""
 
 import copy
+import re
+import sys
+from contextlib import chdir
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,10 +101,31 @@ def waiting(folder):
 def test_layers_stay_in_their_files_until_they_are_sharded(tmp_path, lora):
     # Gemma scales its embeddings by a constant that half precision would round.
     tiny_model("gemma2").bfloat16().save_pretrained(tmp_path)
-    if lora is None:
+    if lora is None and sys.platform == "linux":
         want = sw.sample(sw.load_policy(tmp_path, precision="fp32"), PROMPTS, max_new_tokens=4, temperature=0)
         assert on_ranks(2, waiting, tmp_path) == [want["response"]] * 2
     assert_as_one_process(2, Program(ROWS, SFT, model=partial(str, tmp_path), policy={"lora": lora}))
+
+
+def test_lora_on_the_experts_of_a_model_that_waits(tmp_path):
+    tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16).save_pretrained(tmp_path)
+    lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    assert_as_one_process(2, Program(ROWS, SFT, model=partial(str, tmp_path), policy={"lora": lora}))
+
+
+def manual(folder):
+    page = (Path(__file__).parents[2] / "docs" / "scaling.md").read_text(encoding="utf-8")
+    names = {"MODEL": folder / "start", "prompts": PROMPTS, "reward_of": lambda row: sum(row["response"])}
+    with chdir(folder):
+        for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+            exec(example, names)
+    return names["extra"], names["metrics"]["tokens/scored"] > 0
+
+
+def test_the_manuals_examples_run(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "start")
+    assert on_ranks(2, manual, tmp_path) == [({"step": 1}, True)] * 2
+    assert (tmp_path / "model" / "model.safetensors").exists()
 
 
 def exported(program, folder, merge):

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,11 @@ from sapwood.distributed.layers import Slot, separable_layers, slots
 from sapwood.distributed.mesh import device_mesh
 from sapwood.distributed.ranks import agree, all_gather, join, rank, together
 from sapwood.distributed.waiting import due_dtype, stop_waiting
+
+
+class Step(NamedTuple):
+    compute: Callable[[], Tensor | None]  # it may give a loss
+    forward: bool  # whether it goes forward through the layers
 
 
 class _Stopped(Exception):
@@ -116,10 +121,11 @@ class Sharding:
         """The sum over one replica's ranks. All replicas take part, so that none can decide differently."""
         return float(self.sum(torch.tensor(number, dtype=torch.float64))) / len(self.ranks)
 
-    def run(self, passes: Sequence[Callable[[], Tensor | None]], media: bool) -> None:
-        """Calls each pass, and adds the gradient of the loss that it gives, if any. An error is raised on all ranks.
+    def run(self, steps: Sequence[Step], media: bool) -> None:
+        """Takes each step, and adds the gradient of the loss that it gives, if any. An error is raised on all ranks.
 
-        If there are `layers`, every rank must bring equally many passes. `media`: whether any rank's rows have some.
+        If there are `layers`, all ranks must go forward and back through them in the same order. `media` is
+        whether any rank's rows have some.
         """
         if self._inside:
             raise ValueError("The learner cannot run inside `gathered(policy)`. Call it after that block.")
@@ -133,11 +139,12 @@ class Sharding:
             root(lambda: None)
             if torch.is_grad_enabled() and media and self.layers:
                 stack.enter_context(self.layers[0].register_forward_pre_hook(_track, prepend=True, with_kwargs=True))
-            for number, compute in enumerate(passes, 1):
+            for number, (compute, forward) in enumerate(steps, 1):
                 for layer in self.layers:
                     # Replicas, which the slow network separates, add up only once, if the last pass is sure to come.
-                    layer.set_requires_all_reduce(number == len(passes) or self.offload or media)
-                loss = root(partial(self._attempt, compute) if media or not self.layers else compute)
+                    layer.set_requires_all_reduce(number == len(steps) or self.offload or media)
+                careful = partial(self._attempt, compute) if media or not self.layers else compute
+                loss = root(careful) if forward else compute()
                 if isinstance(loss, Exception):
                     failure = loss
                     break

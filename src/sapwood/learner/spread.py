@@ -1,6 +1,6 @@
 """Running a batch's passes over all ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -15,15 +15,15 @@ from sapwood.distributed.layers import find_decoder
 from sapwood.distributed.mesh import mesh_ranks
 from sapwood.distributed.ranks import all_gather, rank, together, world_size
 from sapwood.distributed.sequence import SequenceParallel
-from sapwood.distributed.sharding import Sharding
+from sapwood.distributed.sharding import Sharding, Step
 from sapwood.distributed.union import MEDIA_NAME, Union
 from sapwood.learner.balance import deal_rows, needed_lengths
+from sapwood.learner.lockstep import Turn, in_step, turns_of
 from sapwood.learner.passes import collect
-from sapwood.plan import Pass
+from sapwood.plan import Pass, RangeMask
 from sapwood.policies import Policy, Request
 from sapwood.policies.patching import replaced
-
-_Loss = Callable[[np.ndarray, Mapping[str, Tensor]], Tensor]
+from sapwood.policies.prefix import Prefix
 
 
 class Spread:
@@ -59,61 +59,88 @@ class Spread:
         fillers = [among[[needed_lengths(request.batch, among).argmin()]] for among in fillers]
         wanted = [np.union1d(hands[other // size], fillers[other // size]) for other in range(world_size())]
         request = replace(request, batch=union.with_media(request.batch, wanted, self.sharding.device))
+        media = bool(request.batch.has(MEDIA_NAME).any())
+        # A rank that has nothing to hold holds one token of its filler, which must then fit in a tree.
+        hold = bool(self.sharding.layers) and (not media or getattr(getattr(policy, "media", None), "shares", False))
         with together():
-            passes = list(policy.plan(request.batch, hands[rank() // size], max_tokens * size, hold=False))
+            passes = list(policy.plan(request.batch, hands[rank() // size], max_tokens * size, hold=hold))
             (filler,) = policy.plan(request.batch, fillers[rank() // size], max_tokens * size, hold=False)
             if size > 1 and any(work.mask is None for work in passes):
                 raise ValueError(
                     "`sequence_parallel` cannot split rows that go through this model's own attention, as those "
                     "with images do. Use `sequence_parallel=1`."
                 )
-        # Ranks wait for each other at every layer, so their large passes should fall together.
-        passes.sort(key=lambda work: -work.size)
-        counts, tokens = zip(*all_gather((len(passes), sum(work.size for work in passes) / size)), strict=True)
-        lacking = max(counts) - len(passes) if self.sharding.layers else 0
-        shares = [self._share(work, request) for work in passes] + [(filler, False)] * lacking
-        outputs = collect(request, self._run(shares, request))
+        turns, computed = turns_of(passes), sum(work.size for work in passes) / size
+        outlines, tokens = zip(*all_gather(([turn.outline() for turn in turns], computed)), strict=True)
+        if self.sharding.layers:
+            turns = in_step([*outlines[: rank()], turns, *outlines[rank() + 1 :]], rank())
+        steps = _Steps(policy, request, filler, self._team)
+        with torch.set_grad_enabled(request.loss is not None), policy.running(), ExitStack() as stack:
+            if (team := self._team) is not None:
+                stack.enter_context(replaced(team.decoder, "forward", partial(team.forward, team.decoder.forward)))
+            self.sharding.run(list(steps.of(turns)), media)
+        with together():
+            if steps.failure is not None:
+                raise steps.failure
+        outputs = collect(request, steps.done)
         summed = self.sharding.sum(torch.stack([outputs[name] for name in sorted(outputs)]))
         return dict(zip(sorted(outputs), summed, strict=True)), np.array(tokens)
 
-    def _share(self, work: Pass, request: Request) -> tuple[Pass, bool]:
+
+class _Steps:
+    """What this rank does in each of its turns over one batch."""
+
+    def __init__(self, policy: Policy, request: Request, filler: Pass, team: SequenceParallel | None) -> None:
+        self._policy, self._request, self._filler, self._team = policy, request, filler, team
+        self._held: list[Prefix] = []
+        self._prefixes: list[Prefix | None] = [None]  # the last is what a pass now builds on
+        self.done: list[tuple[np.ndarray, dict[str, Tensor]]] = []
+        self.failure: Exception | None = None  # of the loss
+
+    def of(self, turns: list[Turn]) -> Iterator[Step]:
+        for turn in turns:
+            yield Step(partial(self._hold if turn.inside else self._pass, turn.work), forward=True)
+            yield from (Step(partial(self._pass, work), forward=False) for work in turn.free)
+            if turn.inside:
+                yield from self.of(turn.inside)
+                yield Step(self._release, forward=False)
+
+    def _pass(self, work: Pass | None) -> Tensor | None:
+        share, counts = (self._filler, False) if work is None else self._share(work)
+        request = replace(self._request, loss=self._request.loss and partial(self._loss, counts))
+        loss, outputs = self._policy(share, request, work and self._prefixes[-1])
+        if counts:
+            self.done.append((share.scored, outputs))
+        return loss
+
+    def _share(self, work: Pass) -> tuple[Pass, bool]:
         """The pass with this rank's part of its team's scored tokens, and whether it has one."""
         if self._team is None:
             return work, True
-        units = request.batch.scored_rows[work.scored] if request.whole_rows else work.sources
+        units = self._request.batch.scored_rows[work.scored] if self._request.whole_rows else work.sources
         _, unit, counts = np.unique(units, return_inverse=True, return_counts=True)
         own = ((np.cumsum(counts) - counts) * self._team.size // len(units))[unit] == self._team.place
         kept = own if own.any() else slice(1)
         return replace(work, scored=work.scored[kept], sources=work.sources[kept]), bool(own.any())
 
-    def _run(self, shares: list[tuple[Pass, bool]], request: Request) -> list[tuple[np.ndarray, dict[str, Tensor]]]:
-        policy, done = self._policy, []
-        failures: list[Exception] = []
+    def _loss(self, counts: bool, index: np.ndarray, outputs: Mapping[str, Tensor]) -> Tensor:
+        # Whatever the loss does here, the other ranks need this one to go back through the layers.
+        total = torch.cat([x[:0].double() for x in outputs.values()]).sum()
+        try:
+            if counts and self.failure is None and self._request.loss is not None:
+                total = total + self._request.loss(index, outputs)
+        except Exception as error:
+            self.failure = error
+        return total
 
-        def guarded(loss: _Loss, counts: bool) -> _Loss:
-            def value(index: np.ndarray, outputs: Mapping[str, Tensor]) -> Tensor:
-                # Whatever the loss does here, the other ranks need this one to go back through the layers.
-                nothing = sum(x[:0].sum() for x in outputs.values())
-                try:
-                    return (nothing + loss(index, outputs) if counts and not failures else nothing).double()  # type: ignore[union-attr]
-                except Exception as error:
-                    failures.append(error)
-                    return nothing.double()  # type: ignore[union-attr]
+    def _hold(self, work: Pass | None) -> None:
+        filler, zero = self._filler, np.zeros(1, np.int64)
+        token = Pass(filler.ids[:1], zero, filler.owner[:1], RangeMask(zero, zero + 1, zero), zero[:0], zero[:0], zero)
+        self._held.append(self._policy.hold(work or token, self._request.batch, work and self._prefixes[-1]))
+        self._prefixes.append(self._held[-1] if work else self._prefixes[-1])
 
-            return value
-
-        def compute(work: Pass, counts: bool) -> Tensor | None:
-            loss, outputs = policy(work, replace(request, loss=request.loss and guarded(request.loss, counts)))
-            if counts:
-                done.append((work.scored, outputs))
-            return loss
-
-        with torch.set_grad_enabled(request.loss is not None), policy.running(), ExitStack() as stack:
-            if (team := self._team) is not None:
-                stack.enter_context(replaced(team.decoder, "forward", partial(team.forward, team.decoder.forward)))
-            media = bool(request.batch.has(MEDIA_NAME).any())
-            self.sharding.run([partial(compute, *share) for share in shares], media)
-        with together():
-            if failures:
-                raise failures[0]
-        return done
+    def _release(self) -> None:
+        held, _ = self._held.pop(), self._prefixes.pop()
+        if held["hidden"].requires_grad and held["hidden"].grad is None:
+            held["hidden"].grad = torch.zeros_like(held["hidden"])  # the way back must start at the last layer
+        held.backward()
