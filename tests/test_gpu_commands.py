@@ -31,6 +31,12 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_a_consumer_card():
     assert max(float(row[-3]) for row in rows if row[0] == "sm_80") <= 99
 
 
+def test_fp32_attention_compiles_to_true_fp32_products_with_every_option():
+    assert "backward_keys" in run(
+        "gpu_compile.py", "--architectures", "90", "--dtypes", "fp32", "--widths", "64", "--options"
+    )
+
+
 def test_the_gpu_command_runs_with_its_four_packages(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
     output = run("gpu.py", "--device", "cpu", "--tiny", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))

@@ -68,7 +68,8 @@ def tiny_model(family="qwen3", **settings):
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.1}
     ends = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | ends | settings)).eval()
+    config = AutoConfig.for_model(family, **sizes | ends | settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()  # SDPA may drop a soft cap
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
