@@ -1,6 +1,6 @@
 """A robot update on SmolVLM: sapwood against computing every padded call with full logits.
 
-    python benchmarks/robots.py [--decoding parallel|autoregressive] [--episodes 4] [--calls 4] [--repeats 3]
+    python benchmarks/robots.py [--decoding parallel|autoregressive] [--episodes 2] [--calls 4] [--repeats 2]
 
 Episodes end at evenly spread steps, halfway on average. Both sides train all weights in fp32 and must agree on the
 loss and gradient. Times are the CPU time of the forward and backward passes, the least of the repeats.
@@ -11,12 +11,11 @@ import time
 
 import numpy as np
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import sapwood as sw
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FIRST_ID, ACTION_DIM, TEMPERATURE = 48896, 7, 1.6
+FIRST_ID, STOP_ID, ACTION_DIM, TEMPERATURE = 48896, 49279, 7, 1.6
 
 
 def trajectories(processor, decoding, episodes, calls):
@@ -29,7 +28,7 @@ def trajectories(processor, decoding, episodes, calls):
     data["responses"] = torch.randint(FIRST_ID, FIRST_ID + 256, (episodes, calls, chunk * ACTION_DIM))
     if decoding == "autoregressive":
         data["input_ids"] = torch.cat([data["input_ids"], data["responses"]], -1)
-    data["finish_step"] = torch.linspace(1, calls * chunk - 1, episodes).round().long()
+    data["finish_step"] = ((torch.arange(episodes) + 0.5) / episodes * calls * chunk).ceil().long()
     data["advantages"] = torch.randn(episodes, 1).expand(-1, calls * chunk * ACTION_DIM)
     return data | {"attention_mask": torch.ones_like(data["input_ids"])}
 
@@ -41,7 +40,7 @@ def padded_log_probs(model, data, episode, decoding):
     if decoding == "autoregressive":
         logits = model(input_ids=ids, pixel_values=pixels, use_cache=False).logits[:, -count - 1 : -1]
     else:
-        stop = torch.full((len(ids), 1), int(np.ravel(model.config.get_text_config().eos_token_id)[0]))
+        stop = torch.full((len(ids), 1), STOP_ID)
         ids = torch.cat([ids, responses, stop], 1)
         kept = torch.ones(ids.shape[1], 1)
         kept[-count - 1 : -1] = 0
@@ -73,17 +72,16 @@ def sapwood_update(learner, data, decoding):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--decoding", choices=["parallel", "autoregressive"], default="parallel")
-    for name, default in {"episodes": 4, "calls": 4, "repeats": 3}.items():
+    for name, default in {"episodes": 2, "calls": 4, "repeats": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     torch.manual_seed(0)
-    processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
+    actions = sw.ActionTokens(FIRST_ID, decoding=options.decoding)
+    learner = sw.Learner(sw.load_policy(MODEL, actions=actions, precision="fp32", device="cpu"))
+    model, processor = learner.policy.model, learner.policy.processor
     # 256 patches a frame, as OpenVLA has. SmolVLM pools them into 16 tokens.
     processor.image_processor.size = processor.image_processor.max_image_size = {"longest_edge": 256}
-    processor.image_seq_len = 16
-    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-    actions = sw.ActionTokens(FIRST_ID, decoding=options.decoding)
-    learner = sw.Learner(sw.load_policy(model, actions=actions, precision="fp32", device="cpu"))
+    processor.image_processor.do_image_splitting, processor.image_seq_len = False, 16
     data = trajectories(processor, options.decoding, options.episodes, options.calls)
 
     seconds, results = {"padded": [], "sapwood": []}, {}

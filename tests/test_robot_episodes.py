@@ -1,21 +1,36 @@
 """Collecting episodes, and training on them."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from ranks import on_ranks
-from robot_support import LOSS, STATE, TEMPERATURE, Reach, reach, robot, small_policy
+from robot_support import (
+    BINS,
+    FIRST_ID,
+    LOSS,
+    STATE,
+    TEMPERATURE,
+    Reach,
+    TheirOFT,
+    reach,
+    robot,
+    small_policy,
+    trajectories,
+)
 from tiny_vision import IMAGE
 
 import sapwood as sw
 from sapwood.distributed import rank
 from sapwood.robots import Agent, Collector, Observation, RobotTask, metaworld_scene
 
+MANUAL = Path(__file__).parents[1] / "docs" / "robots.md"
 STARTS = [("reach", 1), ("reach", 2), ("reach", 3)]
 
 
@@ -177,7 +192,7 @@ def train_reaching(out, **settings):
     options = {"name": Reaching, "chunk": 3, "width": 16, "eval_starts": 12, "demonstrations": 0}
     sampling = {"prompts": 2, "n": 6, "temperature": TEMPERATURE}
     given = {"algorithm": "simplevla", "steps": 8, "task": options, "sampling": sampling, "optim": {"lr": 1e-2}}
-    return sw.train(given | {"log": {"entropy": True}} | settings, out=out)
+    return sw.train(out=out, **given | {"log": {"entropy": True}} | settings)
 
 
 def test_the_trainer_teaches_an_environment_of_ones_own(tmp_path):
@@ -189,18 +204,48 @@ def test_the_trainer_teaches_an_environment_of_ones_own(tmp_path):
     assert any(step["groups/collected"] > 2 and step["entropy/kept"] not in (None, step["entropy"]) for step in steps)
 
 
-def test_the_metaworld_recipe_leaves_a_gif_and_an_export_that_acts(tmp_path):
+def test_a_resumed_run_ends_as_the_unbroken_one(tmp_path):
+    task = {"name": Reaching, "chunk": 3, "width": 16, "eval_starts": 1, "clone_steps": 2}
+    settings = {"task": task, "kl": {"coefficient": 0.1}}
+    whole = train_reaching(tmp_path / "whole", steps=2, **settings).policy
+    train_reaching(tmp_path / "parts", steps=1, **settings)
+    parts = train_reaching(tmp_path / "parts", steps=2, resume=True, **settings).policy
+    assert whole.model.usual_keypoints.any() and whole.model.sight.weight.any()
+    torch.testing.assert_close(parts.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def train_on_rank(out):
+    task = {"name": Reaching, "chunk": 3, "width": 16, "eval_starts": 3, "clone_steps": 2}
+    train_reaching(out, steps=1, task=task)
+
+
+def test_two_ranks_share_the_episodes_of_a_run(tmp_path):
+    on_ranks(2, train_on_rank, tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["after"]["n"] == 6
+    assert (tmp_path / "before_after.gif").exists()
+    assert sw.load_policy(tmp_path / "model").model.sight.weight.any()
+
+
+def test_the_metaworld_recipe_leaves_a_gif_and_an_export_for_the_manuals_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     brief = ["steps=1", "sampling.n=2", "task.copies=1", "task.eval_starts=1", "task.clone_steps=5", "filter.refills=0"]
     brief += ['task.tasks=["handle-press"]', "task.max_steps=24", "sampling.prompts=1"]
-    command = [sys.executable, "-m", "sapwood", "train", "metaworld", "--out", tmp_path / "run"]
+    command = [sys.executable, "-m", "sapwood", "train", "metaworld", "--out", "runs/metaworld"]
     done = subprocess.run([*command, *(f"--set={setting}" for setting in brief)], capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-    with Image.open(tmp_path / "run" / "before_after.gif") as gif:
+    with Image.open("runs/metaworld/before_after.gif") as gif:
         assert gif.n_frames > 3 and gif.height == 2 * gif.width
-    policy = sw.load_policy(tmp_path / "run" / "model")
+    policy = sw.load_policy("runs/metaworld/model")
     seen = Observation([np.zeros((64, 64, 3), np.uint8)], "handle press", np.zeros(4))
     actions = Agent(policy).act([seen, seen])
     assert actions.shape == (2, 8, 4) and np.abs(actions).max() <= 1 and (actions[0] == actions[1]).all()
+
+    names = {"make_env": Reach, "your_module": TheirOFT(6), "data": trajectories("parallel")}
+    names |= {"first_id": FIRST_ID, "bins": BINS, "action_dim": 2}
+    for example in re.findall(r"```python\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL):
+        exec(example, names)
+        assert "metrics = " not in example or names["metrics"]["grad_norm"] > 0
+    assert names["log_probs"].shape == names["data"]["old_log_probs"].shape
 
 
 def test_metaworld_starts_go_by_the_seed_alone():

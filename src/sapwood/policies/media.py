@@ -19,7 +19,7 @@ from sapwood.policies.vision_families import SHARING, count_features
 from sapwood.rollouts import Rollouts
 
 # These have one value per token of the prompt, and say nothing about what an image shows.
-_PER_TOKEN = {"mm_token_type_ids", "token_type_ids", "input_ids", "attention_mask"}
+PER_TOKEN = {"mm_token_type_ids", "token_type_ids", "input_ids", "attention_mask"}
 # The rest of a forward call that a row may not set.
 _NOT_MEDIA = {"position_ids", "inputs_embeds", "labels", "use_cache", "cache", "past_key_values", "cache_position"}
 _NOT_MEDIA |= {"logits_to_keep", "mm_encoder_outputs", "cross_attention_mask", "kwargs"}
@@ -48,7 +48,7 @@ def media_kinds(batch: Rollouts) -> np.ndarray:
 
 
 def _contents(media: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: x for name, x in media.items() if name not in _PER_TOKEN}
+    return {name: x for name, x in media.items() if name not in PER_TOKEN}
 
 
 def _parameters(function: Callable[..., Any]) -> set[str]:
@@ -97,13 +97,13 @@ class MediaReader:
                 self._check_per_token(prompt, media)
 
     def _check_names(self, media: Mapping[str, Tensor]) -> None:
-        if unknown := [f"`{name}`" for name in media.keys() - (self._named - _NOT_MEDIA) - _PER_TOKEN]:
+        if unknown := [f"`{name}`" for name in media.keys() - (self._named - _NOT_MEDIA) - PER_TOKEN]:
             raise ValueError(f"{', '.join(sorted(unknown))} cannot be passed to {type(self._model).__name__}")
         if (contents := _contents(media)) and contents.keys().isdisjoint(_MODALITIES[name] for name in self.tokens):
             raise ValueError(f"`{next(iter(contents))}` comes without `pixel_values`")
 
     def _check_per_token(self, prompt: np.ndarray, media: Mapping[str, Tensor]) -> None:
-        for name in sorted(_PER_TOKEN.intersection(media)):
+        for name in sorted(PER_TOKEN.intersection(media)):
             required: dict[str, Any] = {"input_ids": prompt, "attention_mask": 1}
             required |= {"mm_token_type_ids": self._marks(prompt)} if self._has_axes else {}
             if media[name].shape not in ((1, len(prompt)), (len(prompt),)):

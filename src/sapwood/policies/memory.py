@@ -82,7 +82,7 @@ def bytes_per_token(policy: Policy) -> int:
         total += 2 * keys * len(blocks) * (size + 8)
     if (traits := getattr(policy, "traits", None)) and traits.head.path != "fused":
         total += traits.head.vocabulary * 16  # logits, the scored ones among them, and both their gradients
-    return max(1, total + 32 * width)
+    return max(1, total + 32 * width) * getattr(policy, "positions_per_token", 1)
 
 
 def _itemsize(policy: Policy) -> int:

@@ -27,6 +27,9 @@ _ROWS_AT_ONCE = 64  # while sampling
 class ModulePolicy(Policy):
     """The module lays out its own inputs, so each call takes unpadded rows of equal shapes, side by side."""
 
+    # For the default `max_tokens`: OpenVLA adds 256 patches a camera to a row of some 40 tokens, unseen by the planner.
+    positions_per_token = 8
+
     def __init__(self, model: Any, actions: ActionTokens, **settings: Any) -> None:
         super().__init__(model, layout="rows", **settings)
         self.actions = actions

@@ -17,13 +17,13 @@ from sapwood.plan import Pass, RangeMask
 from sapwood.policies.actions import ActionTokens
 from sapwood.policies.base import Features
 from sapwood.policies.language import LanguagePolicy
-from sapwood.policies.memory import default_max_tokens
+from sapwood.policies.media import PER_TOKEN
+from sapwood.policies.memory import prefill_tokens
 from sapwood.policies.prefix import Prefix
 from sapwood.policies.robot_rows import Draw, check_action_ids, draw_chunks, responses
 from sapwood.rollouts import Rollouts
 
 STATE_FILE = "state_projection.safetensors"
-_PER_TOKEN = ("mm_token_type_ids", "token_type_ids", "input_ids", "attention_mask")
 
 
 class VisionPolicy(LanguagePolicy):
@@ -136,7 +136,7 @@ class ChunkPolicy(VisionPolicy):
         batch = batch.with_columns(response=[[self._blank] * max_new_tokens] * len(batch))
         self._check_inputs(batch)
         rows = []
-        for work in self.plan(batch, np.arange(len(batch)), default_max_tokens(self), hold=False):
+        for work in self.plan(batch, np.arange(len(batch)), prefill_tokens(self), hold=False):
             with self.autocast():
                 features = self.features(work, batch, None)
             states = features.hidden if features.logits is None else features.logits
@@ -163,7 +163,7 @@ class ChunkPolicy(VisionPolicy):
             ):
                 if self.state_projection is not None:
                     prompt = np.insert(prompt, self._state_slot(prompt), self._blank)
-                    media = {name: x for name, x in media.items() if name not in ("proprio", *_PER_TOKEN)}
+                    media = {name: x for name, x in media.items() if name not in ("proprio", *PER_TOKEN)}
                 response = np.append(np.full(len(mask), self._blank), self._stop)
                 rows.append({"prompt": prompt, "response": response, "mask": np.append(mask, False), "media": media})
             known[key] = Rollouts.from_rows(rows)

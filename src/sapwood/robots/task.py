@@ -74,6 +74,8 @@ class RobotTask(Task):
         env = self._scenes[0].make()
         seen, space = Episode(self._scenes[0], env, 0).observe(), env.action_space
         env.close()
+        if not hasattr(space, "low"):
+            raise ValueError(f"{self._names[0]} must take continuous actions, in a `Box`, not {space}.")
         actions = ActionTokens(
             options.first_id or 0,
             decoding=options.decoding,
@@ -136,8 +138,9 @@ class RobotTask(Task):
     def finish(self, learner: Learner) -> None:
         self._film(learner.policy, "after")
         parts = [self.folder / f"{name}.gif" for name in ("before", "after")]
-        if rank() == 0 and all(part.exists() for part in parts):
-            stack(parts, self.folder / "before_after.gif")
+        with together():
+            if self.options.gif and rank() == 0 and all(part.exists() for part in parts):
+                stack(parts, self.folder / "before_after.gif")
         if self._collector is not None:
             self._collector.close()
 
@@ -161,7 +164,7 @@ class RobotTask(Task):
         """The first held-out start of each scene, however it goes."""
         if self.options.gif:
             calls = self._episodes(policy, [] if rank() else [(name, _HELD_OUT) for name in self._names], 1, "film")
-            if len(calls):
+            if rank() == 0:
                 replays = [self._collecting(policy).replay(calls[calls.episodes == i]) for i in range(len(self._names))]
                 film(replays, self.picture, label, self.folder / f"{label}.gif")
 
