@@ -203,6 +203,7 @@ def refusals():
     refused("Row 1: `response` holds token 99", good[1] | {"response": [99]})
     refused("Row 1: `temperature`", good[1] | {"temperature": 0})
     refused(r"`advantages`, which row 1 \(of rank 1\) lacks", good[1] | {"advantages": None})
+    refused(r"ow 1 \(of rank 1\)", good[1] | {"advantages": None}, call=lambda batch, _: sw.advantages.whiten(batch))
     refused("cannot be sent", good[1] | {"mine": lambda: None})
     refused("Expected Rollouts", call=lambda batch, loss: learner.score(good if wrong else batch))
     refused("disagree on `loss`", loss=L.PPO(clip_high=0.2 + 0.1 * rank()))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
-from sapwood.distributed import gather_rows, world_size
+from sapwood.distributed import world_size
+from sapwood.distributed.union import Union
 from sapwood.rollouts import Rollouts
 
 P = ParamSpec("P")
@@ -28,13 +29,14 @@ def over_ranks(function: Callable[Concatenate[Rollouts, P], T]) -> Callable[Conc
             raise ValueError(f"`{function.__name__}` takes `Rollouts`, not a {type(batch).__name__}.")
         if world_size() == 1 or _gathered.get():
             return function(batch, *args, **kwargs)
-        union, own = gather_rows(batch)
+        union = Union(batch)
         token = _gathered.set(True)
         try:
-            result = function(union.with_columns(**{_PLACE: range(len(union))}), *args, **kwargs)
+            with union.naming_own_rows():
+                result = function(union.batch.with_columns(**{_PLACE: range(len(union.batch))}), *args, **kwargs)
         finally:
             _gathered.reset(token)
-        return cast(T, _own_rows(result, batch, own)) if isinstance(result, Rollouts) else result
+        return cast(T, _own_rows(result, batch, union.own)) if isinstance(result, Rollouts) else result
 
     return cast(Callable[Concatenate[Rollouts, P], T], on_union)
 

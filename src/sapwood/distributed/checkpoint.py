@@ -220,8 +220,8 @@ class _Writer(_Storage, dcp.StorageWriter):
                 assert isinstance(tensor, Tensor) and item.index.offset is not None
                 if tensor.numel():
                     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-                    chunk = {"offsets": list(item.index.offset), "sizes": list(tensor.shape), "file": self._path.name}
-                    chunk |= {"start": file.tell(), "bytes": len(data), "crc32": zlib.crc32(data)}
+                    box = {"offsets": list(item.index.offset), "sizes": list(tensor.shape), "file": self._path.name}
+                    chunk = {**box, "start": file.tell(), "bytes": len(data), "crc32": zlib.crc32(data)}
                     file.write(data)
                     results.append(WriteResult(item.index, len(data), chunk))
             file.flush()

@@ -63,7 +63,7 @@ class Sharding:
         self.lockstep: bool | None = None
         self.layers: list[Any] = separable_layers(policy)
         self._policy, self._dtype, self._inside = policy, dtype, False
-        self._root: Any = _Root(policy)
+        self._root: Any = _Root(policy)  # FSDP2 gives it, and the layers, more methods
         self._midway = False
         settings: dict[str, Any] = {
             "mesh": device_mesh(device.type, ranks),
@@ -83,14 +83,15 @@ class Sharding:
         self._from_first_rank(self._outside_layers())
         for buffer in policy.buffers():
             buffer.data = self._broadcast(buffer)
-        fully_shard(self._root, reshard_after_forward=False, **settings)
-        for unit in (self._root, *self.layers):
+        root: Any = fully_shard(self._root, reshard_after_forward=False, **settings)
+        units: list[Any] = [root, *self.layers]
+        for unit in units:
             # The objective divides by the whole batch's counts already.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         with torch.no_grad():
-            self._root(lambda: None)  # FSDP2 takes the first unit that runs for the root
-        self._root.reshard()
+            root(lambda: None)  # FSDP2 takes the first unit that runs for the root
+        root.reshard()
         vars(policy)["sharding"] = self
         self._bare = [bare.note_changes() for bare in before.values()]
 
@@ -257,9 +258,9 @@ class Sharding:
             full = full.to(("meta" if rank() else "cpu") if host else self.device, copy=True)
             copies[id(parameter)] = nn.Parameter(full, parameter.requires_grad)
         with ExitStack() as stack:
-            for holder, name, parameter in list(slots(self._policy)):
-                holder[name] = copies[id(parameter)]
-                stack.callback(holder.__setitem__, name, parameter)
+            for holder, name, shard in list(slots(self._policy)):
+                holder[name] = copies[id(shard)]
+                stack.callback(holder.__setitem__, name, shard)
             with self._undone():
                 yield
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -88,7 +88,7 @@ class Parts:
             stored, parameters = dict(state["optimizer"]["dict"]), self._optimized()
             moments = {at: _decode(tree, like(parameters[at])) for at, tree in stored["state"]["dict"]}
             groups = _decode(stored["param_groups"], blank)
-        schedule = self.scheduler and _decode(state["scheduler"], blank)
+        schedule = _decode(state["scheduler"], blank)
         saved.read(targets)
 
         if self.optimizer is not None:
@@ -108,7 +108,7 @@ class Parts:
         kept = {id(x) for x in self.policy.state_dict(keep_vars=True).values()}
         named = dict(self.policy.named_parameters()) | {n: x for n, x in self.policy.named_buffers() if id(x) in kept}
         adapted = any(getattr(module, "peft_config", None) for module in self.policy.modules())
-        base = {n: x for n, x in named.items() if adapted and isinstance(x, nn.Parameter) and not x.requires_grad}
+        base: dict[str, Tensor] = {n: p for n, p in self.policy.named_parameters() if adapted and not p.requires_grad}
         return {name: x.detach() for name, x in named.items() if name not in base}, base
 
     def _fingerprints(self, weights: dict[str, Tensor]) -> dict[str, int]:

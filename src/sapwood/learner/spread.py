@@ -108,7 +108,7 @@ class _Steps:
     def _pass(self, work: Pass | None) -> Tensor | None:
         share, counts = (self._filler, False) if work is None else self._share(work)
         request = replace(self._request, loss=self._request.loss and partial(self._loss, counts))
-        loss, outputs = self._policy(share, request, work and self._prefixes[-1])
+        loss, outputs = self._policy(share, request, self._prefixes[-1] if work else None)
         if counts:
             self.done.append((share.scored, outputs))
         return loss
@@ -136,7 +136,7 @@ class _Steps:
     def _hold(self, work: Pass | None) -> None:
         filler, zero = self._filler, np.zeros(1, np.int64)
         token = Pass(filler.ids[:1], zero, filler.owner[:1], RangeMask(zero, zero + 1, zero), zero[:0], zero[:0], zero)
-        self._held.append(self._policy.hold(work or token, self._request.batch, work and self._prefixes[-1]))
+        self._held.append(self._policy.hold(work or token, self._request.batch, self._prefixes[-1] if work else None))
         self._prefixes.append(self._held[-1] if work else self._prefixes[-1])
 
     def _release(self) -> None:
