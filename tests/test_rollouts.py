@@ -93,3 +93,18 @@ def test_an_episode_is_a_pair_of_group_and_episode():
     batch = Rollouts.from_rows(ROW | {"group": group, "episode": episode} for group, episode in ids)
     assert batch.groups.tolist() == [0, 1, 0, 0, 0, 2, 3]
     assert batch.episodes.tolist() == [0, 1, 0, 2, 3, 4, 5]
+
+
+def test_media_are_copied_once_for_equal_neighbours():
+    buffer = np.zeros((1, 2), np.float32)
+
+    def rows():
+        for value in (1, 1, 2):
+            buffer[:] = value
+            yield ROW | {"media": {"pixel_values": buffer}}
+
+    batch = Rollouts.from_rows(rows())
+    batch[0]["media"]["pixel_values"].zero_()
+    assert [media["pixel_values"].tolist() for media in batch["media"]] == [[[1, 1]], [[1, 1]], [[2, 2]]]
+    first, second, _ = (media["pixel_values"] for media in batch.column("media"))
+    assert first is second

@@ -272,3 +272,12 @@ def test_mask_8_a_term_is_never_dropped(lacking, cause):
     output, data = ({key: x for key, x in part.items() if key != lacking} for part in (output, data | {"dp_size": 1}))
     with pytest.raises(ValueError, match=cause):
         loss_function(losses.GSPO() - losses.Entropy() + losses.KL())(output, data)
+
+
+@pytest.mark.parametrize("junk", [math.nan, math.inf])
+def test_mask_1_junk_in_a_scored_place_is_an_error(junk):
+    rows = make_rows()
+    number = max(number for number, row in enumerate(rows) if 1 in row["mask"])
+    rows[number]["old_log_probs"][rows[number]["mask"].index(1)] = junk
+    with pytest.raises(ValueError, match=f"Row {number}: `old_log_probs`"):
+        loss_function(losses.PPO())(model_output(rows)[1], jagged_data(rows) | {"batch_num_tokens": 8, "dp_size": 1})

@@ -160,7 +160,13 @@ class _MicroBatch:
             return self._outputs[name][self._sources].double()
         if (key := self._data.key_of(name)) is None:
             raise ValueError(f"{who} needs `{name}`, but verl's batch has no `{COLUMNS.get(name, (name,))[0]}`.")
-        return torch.cat(self._data.per_token(key)).detach().to(self._device)[self._scored].double()
+        rows = self._data.per_token(key)
+        values = torch.cat(rows).detach().to(self._device)[self._scored].double()
+        if not values.isfinite().all():
+            masks = self._data.masks
+            row = next(n for n, x in enumerate(rows) if not x[masks[n].bool()].isfinite().all())
+            raise ValueError(f"Row {row}: `{key}` is not finite at a scored token.")
+        return values
 
 
 def _flat(key: str, output: Tensor, n_tokens: int) -> Tensor:

@@ -280,6 +280,10 @@ class Learner:
         with self._accumulating():
             outputs = run(request, objective.computed)
             metrics, per_token = objective.report(outputs)
+        if not math.isfinite(metrics["loss"]):
+            # A clip or a `where` can hide that from the gradient, and the step must be skipped all the same.
+            for gradient in whole_gradients([parameter for _, parameter in self.policy.trainable()]):
+                gradient.fill_(math.nan)
         if "log_probs" in outputs and batch.has("rollout_log_probs").any():
             metrics |= diagnostics(batch, objective.computed, outputs["log_probs"])
         if statistics is not None:

@@ -53,6 +53,8 @@ def clipped_step(
     """
     gradients = [local(gradient) for gradient in gradients]
     squares = _squares(gradients)
+    if squares == math.inf:  # finite entries can have squares that overflow fp32
+        squares = sum(_squares([gradient.double()]) for gradient in gradients)
     norm = math.sqrt(squares if over_shards is None else over_shards(squares)) / loss_scale
     if not math.isfinite(norm):
         return norm

@@ -161,6 +161,8 @@ class Policy(nn.Module):
     def running(self) -> Iterator[None]:
         """Sets the model up for sapwood's passes, backward ones included, and leaves it as it was found."""
         with ExitStack() as stack:
+            # A caller's autocast would reach the head and the backward pass, which choose their own dtypes.
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
             for module in self.model.modules():
                 if module.training:  # dropout would make the sampler, the old and the new policy all differ
                     stack.enter_context(replaced(module, "training", False))

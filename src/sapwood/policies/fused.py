@@ -75,7 +75,8 @@ class FusedLayers:
         if _same_code(type(module).forward, llama.LlamaRMSNorm.forward):
             return partial(_rms_norm, feeds_products=module in self._before_products)
         if _same_code(type(module).forward, llama.LlamaMLP.forward) and type(module.act_fn) in _SILU:
-            return self._mlp if all(map(_is_bare, (module.gate_proj, module.up_proj, module.down_proj))) else None
+            bare = all(map(_is_bare, (module.gate_proj, module.up_proj, module.down_proj)))
+            return self._mlp if bare and not _has_hooks(module.act_fn) else None
         return None
 
     def _last_mlp(self) -> Any:
@@ -92,9 +93,13 @@ class FusedLayers:
         some = forward(x.index_select(1, self._read))
         return some.new_zeros(x.shape).index_copy_(1, self._read, some)
 
+    def _is_plain(self, parameter: Any) -> bool:
+        """Whether it is whole, stays the same object from pass to pass, and has no hook that awaits its gradient."""
+        is_hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+        return self.in_place and type(parameter) is nn.Parameter and not is_hooked
+
     def _weight(self, parameter: Tensor, dtype: torch.dtype) -> Weight:
-        # Only a whole, plain weight stays the same object with the same values from pass to pass.
-        lasting = self.in_place and type(parameter) is nn.Parameter
+        lasting = self._is_plain(parameter)
         if parameter.dtype == dtype or not lasting or self._copies is None:
             return Weight(parameter, parameter.detach().to(dtype), lasting)
         if (parameter, dtype) not in self._copies:
@@ -109,7 +114,7 @@ class FusedLayers:
 
     def _embedding(self, module: nn.Embedding, ids: Tensor) -> Tensor:
         # On a GPU, adding rows in place would use atomics, whose order changes from run to run.
-        if self.in_place and type(module.weight) is nn.Parameter and ids.is_cpu and ids.numel():
+        if self._is_plain(module.weight) and ids.is_cpu and ids.numel():
             return embedding(ids, module.weight, module.padding_idx)
         return nn.Embedding.forward(module, ids)
 
@@ -149,7 +154,11 @@ def _instructions(code: Any) -> tuple[Any, ...]:
 
 
 def _is_bare(layer: Any) -> bool:
-    return type(layer) is nn.Linear and layer.bias is None and not (layer._forward_hooks or layer._forward_pre_hooks)
+    return type(layer) is nn.Linear and layer.bias is None and not _has_hooks(layer)
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    return any((layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks))
 
 
 def _product_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:

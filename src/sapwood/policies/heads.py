@@ -23,6 +23,8 @@ def fused_form(model: Any, ids: Tensor, own: HeadForm) -> HeadForm | None:
     linear, _ = low_rank_parts(layer)
     if type(linear) is not nn.Linear or "forward" in vars(linear) or "forward" in vars(layer):
         return None
+    if hooks_act(layer):
+        return None
     raw = torch.linspace(-60, 60, linear.out_features, device=ids.device).repeat(1, 3, 1)
     raw[0, 0], raw[0, 1] = _SMALL, _HUGE
 
@@ -36,11 +38,26 @@ def fused_form(model: Any, ids: Tensor, own: HeadForm) -> HeadForm | None:
     if logits.requires_grad:
         return None
     slope, top = float(logits[0, 0]) / _SMALL, float(logits[1, 0])
+    if not top > 0:
+        return None
     scale, soft_cap = 1.0 if abs(slope - 1) < 1e-6 else slope, top if top < _HUGE**0.5 else None
     expected, _ = Shaping(None, scale, soft_cap).apply(raw[0, :, : own.vocabulary])
     if expected.shape != logits.shape or not torch.allclose(expected, logits, rtol=1e-5, atol=1e-6):
         return None
     return HeadForm("fused", own.vocabulary, own.width, scale, soft_cap)
+
+
+def hooks_act(layer: nn.Module) -> bool:
+    """Whether the output layer's hooks do more than look on. The fused head would go round them."""
+    linear, _ = low_rank_parts(layer)
+    if layer._backward_hooks or layer._backward_pre_hooks or (linear is not layer and linear._forward_hooks):
+        return True
+    if not layer._forward_hooks:
+        return False
+    raw = torch.rand(1, 3, linear.out_features, generator=torch.Generator()).to(linear.weight.device)
+    before = raw.clone()
+    with torch.no_grad(), replaced(layer, "forward", lambda hidden: raw):
+        return layer(raw.new_zeros(1, 3, linear.in_features)) is not raw or not torch.equal(raw, before)
 
 
 def head_input(layer: nn.Module, hidden: Tensor) -> Tensor:

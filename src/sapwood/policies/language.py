@@ -1,9 +1,10 @@
 """A causal transformers model, with or without a vision tower, as a policy."""
 
+import copy
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,12 @@ from sapwood.policies.attention import IMPLEMENTATION, Attend, TreeAttend
 from sapwood.policies.base import Features, Policy
 from sapwood.policies.examination import examine
 from sapwood.policies.fused import FusedLayers
-from sapwood.policies.heads import fused_head, head_input
+from sapwood.policies.heads import fused_head, head_input, hooks_act
 from sapwood.policies.layouts import check_layout, choose_layout
 from sapwood.policies.media import MediaReader, blaming, media_kinds
 from sapwood.policies.patching import replaced
 from sapwood.policies.prefix import Prefix
-from sapwood.policies.traits import Traits
+from sapwood.policies.traits import HeadForm, Traits
 from sapwood.rollouts import Rollouts
 
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -63,6 +64,10 @@ class LanguagePolicy(Policy):
             )
 
     def check(self, batch: Rollouts) -> None:
+        if self.model.get_input_embeddings().weight.shape[0] != self.vocabulary:
+            raise ValueError("The model's vocabulary was resized after `load_policy`. Resize it first.")
+        if (head := self.traits.head).path == "fused" and hooks_act(self.model.get_output_embeddings()):
+            self.traits = replace(self.traits, head=HeadForm("own", head.vocabulary, head.width))
         self.media.check(batch)
         # Some models' placeholders lie beyond their embeddings.
         beyond = [token for token in self.media.tokens.values() if token >= self.vocabulary]
@@ -200,6 +205,13 @@ class LanguagePolicy(Policy):
 
         if not has_adapter(self.model):
             self.model.save_pretrained(folder, state_dict=part("model."))
+            if self.model.dtype.itemsize < 4 and any(weight.requires_grad for weight in self.model.parameters()):
+                # transformers goes by the first weight. If that is frozen, it would load what was learned rounded.
+                config = copy.deepcopy(self.model.config)
+                for one in (config, *(getattr(config, name) for name in config.sub_configs)):
+                    if one is not None:
+                        one.dtype = "float32"
+                config.save_pretrained(folder)
         elif merge:
             merged(self.model, part("model.")).save_pretrained(folder)
         else:

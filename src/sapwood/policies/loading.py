@@ -139,7 +139,8 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
     delicate += (getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else ()
     delicate += ["lora_", "modules_to_save"]  # a frozen adapter then gives what the trained one gave
     for name, parameter in model.named_parameters():
-        if parameter.dtype in DTYPES.values():
+        # float64 serves to check things, and stays unless half precision is asked for.
+        if parameter.dtype in DTYPES.values() or (parameter.dtype == torch.float64 and dtype != torch.float32):
             is_wide = parameter.requires_grad or any(part in name for part in delicate)
             waiting.cast(parameter, torch.float32 if is_wide else dtype)
 

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ PER_TOKEN = (
     "token_rewards",
 )
 PER_ROW_OR_TOKEN = ("advantages", "returns", "values", "is_weights")
+# Media that some batch holds: each by its id, and the latest of each name and shape.
+_COPIES: WeakValueDictionary[Any, torch.Tensor] = WeakValueDictionary()
 
 
 def clean_row(row: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -144,14 +147,24 @@ def _flag(value: Any, row: dict[str, Any]) -> bool:
     return bool(flag)
 
 
+def _own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Pixels are large and a group's rows bring equal ones, so neighbours share one copy."""
+    if _COPIES.get(id(tensor)) is tensor:
+        return tensor
+    last = _COPIES.get(key := (name, tensor.shape, tensor.dtype, tensor.device))
+    if last is None or not torch.equal(last, tensor):
+        last = tensor.detach().clone()
+        _COPIES[key] = _COPIES[id(last)] = last
+    return last
+
+
 def _media(value: Any, row: dict[str, Any]) -> dict[str, torch.Tensor] | None:
     if not isinstance(value, Mapping):
         raise ValueError(f"must be a dict of the processor's tensors, not a {type(value).__name__}")
     media = {}
     for key, item in value.items():
         try:
-            # Pixels are large and shared by a whole group, so tensors are not copied.
-            media[key] = torch.as_tensor(item).detach()
+            media[key] = _own_copy(key, torch.as_tensor(item))
         except (ValueError, TypeError, RuntimeError):
             raise ValueError(f"holds `{key}`, which is not a tensor") from None
     return media or None
@@ -185,4 +198,4 @@ def plain(name: str, value: Any) -> Any:
         return copy.deepcopy(value)
     if isinstance(value, np.ndarray):
         return (value.astype(int) if name == "mask" else value).tolist()
-    return dict(value) if isinstance(value, dict) else value
+    return {key: x.clone() for key, x in value.items()} if isinstance(value, dict) else value

@@ -54,6 +54,8 @@ def takes(*tensors: Tensor) -> bool:
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
     """Runs the kernel's variant for `dtype`. It also gets torch's number of threads, as its first argument."""
+    halves = (x.dtype for x in arguments if isinstance(x, Tensor) and x.element_size() == 2)
+    assert all(half == dtype for half in halves)  # read as fp32, it would end at half its supposed size
     _kernel(f"{name}_{_SUFFIXES[dtype]}")(*map(_as_c, (torch.get_num_threads(), *arguments)))
 
 
