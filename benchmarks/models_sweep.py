@@ -39,9 +39,10 @@ SIZES = {
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads zero_expert_num "
     "num_decoder_attention_heads swa_num_attention_heads",
-    2: "num_key_value_heads num_kv_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts experts_per_token "
-    "linear_num_key_heads index_n_heads num_global_key_value_heads swa_num_key_value_heads o_groups",
-    1: "n_group num_expert_group n_shared_experts topk_group first_k_dense_replace n_groups mamba_n_groups mamba_ngroups",
+    2: "num_key_value_heads num_kv_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
+    "experts_per_token linear_num_key_heads index_n_heads num_global_key_value_heads swa_num_key_value_heads o_groups",
+    1: "n_group num_expert_group n_shared_experts topk_group first_k_dense_replace n_groups "
+    "mamba_n_groups mamba_ngroups",
     0: "num_kv_shared_layers",
     16: "head_dim d_head kv_channels global_head_dim kv_lora_rank q_lora_rank o_lora_rank v_head_dim index_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_head mamba_head_dim mamba_headdim "
@@ -217,7 +218,7 @@ def table(results):
         reason = result["reason"].split(" (")[0] if result["outcome"] in ("rows", "error") else ""
         groups[result["outcome"], reason].append(name + ("" if result.get("causal", True) else "\\*"))
     lines = ["| Layout | Because | Architectures |", "|---|---|---|"]
-    for (outcome, reason), names in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])), reverse=True):
+    for (outcome, reason), names in sorted(groups.items(), key=lambda item: (item[0][0], len(item[1])), reverse=True):
         lines.append(f"| {outcome} ({len(names)}) | {reason} | {', '.join(names)} |")
     return "\n".join(lines)
 
