@@ -214,6 +214,17 @@ def test_a_resumed_run_ends_as_the_unbroken_one(tmp_path):
     torch.testing.assert_close(parts.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
+def test_a_run_starts_from_an_export_or_from_a_model_and_its_first_id(tmp_path):
+    task = {"name": Reaching, "chunk": 3, "eval_starts": 1, "demonstrations": 0, "gif": False}
+    first = train_reaching(tmp_path / "first", steps=1, task=task).policy
+    for name, model, more in (
+        ("export", str(tmp_path / "first" / "model"), {}),
+        ("object", first.model, {"first_id": 0}),
+    ):
+        policy = train_reaching(tmp_path / name, steps=0, task=task | more, model=model).policy
+        assert policy.model.sight.weight.any() and policy.model.sight.weight.equal(first.model.sight.weight)
+
+
 def train_on_rank(out):
     task = {"name": Reaching, "chunk": 3, "width": 16, "eval_starts": 3, "clone_steps": 2}
     train_reaching(out, steps=1, task=task)

@@ -65,7 +65,7 @@ class RobotTask(Task):
     def load_policy(self) -> Policy:
         options, settings = self.options, self.config.policy_options()
         if self.config.model is not None and options.first_id is None:
-            policy = load_policy(self.config.model_source(self.config.model), **settings)
+            policy = super().load_policy()
             if getattr(policy, "actions", None) is None:
                 raise ValueError(
                     "`model` is not a robot policy. Set `task.first_id` to the first of its 256 action ids."
@@ -85,7 +85,8 @@ class RobotTask(Task):
             state_dim=None if seen.state is None or options.decoding != "parallel" else len(seen.state),
         )
         if self.config.model is not None:
-            return load_policy(self.config.model_source(self.config.model), actions=actions, **settings)
+            source = self.config.project.local_or_hub(self.config.model, "model")
+            return load_policy(source, actions=actions, **settings)
         shape = {"cameras": len(seen.images), "width": options.width, "spread": options.spread}
         return load_policy(SmallVLA(actions, seed=self.seed("weights"), **shape), actions=actions, **settings)
 
