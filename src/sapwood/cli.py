@@ -109,13 +109,22 @@ def _plain_errors() -> Iterator[None]:
     except (ValueError, OSError) as error:
         if os.environ.get("SAPWOOD_DEBUG"):
             raise
-        if isinstance(error, UserCodeError) and error.__cause__ is not None:
-            shown = traceback.TracebackException.from_exception(error.__cause__)
+        if (theirs := _users_exception(error)) is not None:
+            shown = traceback.TracebackException.from_exception(theirs)
             own = str(Path(__file__).parent) + os.sep
             shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(own)]
             typer.echo("".join(shown.format()), err=True)
         _complain("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
         raise typer.Exit(1) from None
+
+
+def _users_exception(error: Exception) -> BaseException | None:
+    from sapwood.config.project import MODULE_PREFIX
+
+    if isinstance(error, UserCodeError):
+        return error.__cause__
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return error if any(name.startswith(MODULE_PREFIX) for name in modules) else None
 
 
 def _complain(message: str) -> None:

@@ -48,6 +48,8 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     """Replaces the file whole or not at all."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", errors="replace", newline="\n") as file:

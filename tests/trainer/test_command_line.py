@@ -1,7 +1,9 @@
 import json
+import os
 import subprocess
 import sys
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 from trainer_support import ROWS, Scripted, command, save_chat_model, train, write_jsonl, write_project
@@ -18,6 +20,9 @@ def wordy(completions, **columns):
 def graded(completions, answers):
     return [0.0] * len(completions)
 
+def refusing(batch):
+    raise ValueError("no advantage")
+
 def faulty(completions, **columns):
     return [1 / 0]
 """
@@ -28,6 +33,10 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     write_jsonl(folder / "questions.jsonl", [{"question": "a"}])
     write_jsonl(folder / "roles.jsonl", [{"prompt": [{"role": "User", "content": "a"}]}])
+    write_jsonl(folder / "ungrouped.jsonl", [{"prompt": [1], "response": [n], "reward": n} for n in (3, 4)])
+    os.truncate(save_chat_model(folder / "cut") / "model.safetensors", 1000)
+    config = save_chat_model(folder / "misfit") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 64}))
     (folder / "broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     (folder / "unparsed.py").write_text("def f(:\n")
     return write_project(folder, MORE_REWARDS)
@@ -62,6 +71,14 @@ def project(tmp_path_factory):
         ),
         ("data.train=roles.jsonl", ["roles.jsonl, line 1", "'User'", "`user`"]),
         ('data.train="data\\train.jsonl"', ["single quotes"]),
+        ("data.train=['train.jsonl', 'evl.jsonl']", ["`eval.jsonl`"]),
+        ("data.rollouts=['a.jsonl']", ["`data.rollouts`", "one file"]),
+        ("data.rollouts=ungrouped.jsonl", ["ungrouped.jsonl", "`group`"]),
+        ("lora.lora_alpha=big", ["`lora.lora_alpha`"]),
+        ("advantage.needs=['valeus']", ["`advantage.needs", "`values`"]),
+        ("policy.device=mps", ["mps"]),
+        ("model=cut", ["cut", "weights"]),
+        ("model=misfit", ["misfit", "weights"]),
         ("data.eval=broken.jsonl", ["broken.jsonl, line 2"]),
         ("data.max_prompt_tokens=2", ["16 of 16", "too long"]),
         ("reward.functions=reward.py:letters", ["reward.py", "`rewards.py`"]),
@@ -98,6 +115,16 @@ def test_an_exception_in_a_reward_shows_only_the_users_frames(project, tmp_path)
     result = command("train", project, "--out", tmp_path, "--set", "reward.functions=rewards.py:faulty")
     assert result.exit_code == 1 and result.stderr.count('  File "') == 1
     assert "in faulty" in result.stderr and "return [1 / 0]" in result.stderr and "ZeroDivisionError" in result.stderr
+
+
+def test_a_value_error_in_any_own_code_shows_its_frames(project, tmp_path):
+    result = command("train", project, "--out", tmp_path, "--set", "advantage.name=rewards.py:refusing")
+    assert result.exit_code == 1 and "in refusing" in result.stderr
+
+
+def test_a_name_that_the_hub_lacks_gets_the_nearest_folder(project, tmp_path, monkeypatch):
+    monkeypatch.setattr("sapwood.policies.load_policy", mock.Mock(side_effect=OSError("not on the hub")))
+    assert "Did you mean `model`" in command("train", project, "--out", tmp_path, "--set", "model=modle").stderr
 
 
 def test_a_misspelt_recipe_or_file(project):

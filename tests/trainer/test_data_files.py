@@ -50,11 +50,19 @@ def test_parquet_and_data_sets(tmp_path, monkeypatch):
     (folder := tmp_path / "set").mkdir()
     pq.write_table(pa.Table.from_pylist(ROWS), folder / "train.parquet")
     assert read(folder / "train.parquet") == read(folder) == read(datasets.Dataset.from_list(ROWS)) == ROWS
-    asked = []
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or datasets.Dataset.from_list(ROWS)
-    )
-    assert read("someone/set-v1.0") == ROWS and asked == [(("someone/set-v1.0", None), {"split": "train"})]
+    asked, builder = [], datasets.load_dataset_builder(str(folder))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *given: asked.append(given) or builder)
+    assert read("someone/set-v1.0") == ROWS and asked == [("someone/set-v1.0", None)]
+    builder.info.splits["train"].num_bytes, builder.download_and_prepare = 2**32, None
+    with pytest.raises(ValueError, match="the limit is"):
+        read("someone/set-v1.0")
+
+
+@pytest.mark.parametrize(("name", "text"), [("train.csv", CSV), ("train.jsonl", JSONL)])
+def test_folders_and_lists_of_text_files_keep_their_values_too(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read(tmp_path) == ROWS
+    assert read([str(tmp_path / name)] * 2) == ROWS * 2
 
 
 def test_json_types_are_kept_row_by_row(tmp_path):

@@ -120,7 +120,9 @@ def test_a_finished_run_can_be_made_longer_and_keeps_few_checkpoints(project, tm
 
     run("whole", "steps=4", "eval.every=2")
     run("parts", "steps=2", "--resume")
+    (tmp_path / "parts" / "report.html").unlink()
     assert "finished already" in run("parts", "steps=2", "--resume").output
+    assert (tmp_path / "parts" / "report.html").exists()
     assert "`steps` was 2 and is now 4" in run("parts", "steps=4", "--resume").output
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     assert sorted(path.name for path in (tmp_path / "parts" / "checkpoints").iterdir()) == [
@@ -179,6 +181,18 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(project, unbroken, 
     assert result.exit_code == 1 and "step-000004" in result.stderr and os.strerror(errno.EFBIG) in result.stderr
     assert command(*arguments(project, tmp_path, "--resume")).exit_code == 0
     assert_same_run(tmp_path, unbroken)
+
+
+def test_an_error_that_other_ranks_may_not_share_starts_no_save(project, tmp_path, monkeypatch):
+    def alone(batch):
+        if Run(tmp_path).metrics:
+            raise ValueError("only here")
+        return sw.advantages.grpo(batch)
+
+    monkeypatch.setattr("sapwood.training.loop.world_size", lambda: 2)
+    with pytest.raises(ValueError, match="only here"):
+        train(tmp_path, advantage=alone)
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(project, unbroken, tmp_path, monkeypatch):

@@ -236,6 +236,13 @@ def test_dpo_reads_pairs_that_hold_their_prompt(tmp_path, monkeypatch):
     assert run.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
+def test_columns_that_are_not_finite_numbers_are_not_logged(tmp_path):
+    row = {"prompt": [1], "group": 0, "meta/source": "web", "meta/size": math.inf, "meta/ids": [1], "meta/n": 2}
+    rollouts = sw.Rollouts.from_rows(row | {"response": [n], "reward": n} for n in (3, 4))
+    line = train(tmp_path, steps=1, **{"data.rollouts": rollouts}).metrics[0]
+    assert {name: value for name, value in line.items() if name.startswith("meta/")} == {"meta/n": 2}
+
+
 def test_intervals():
     assert interval([1] * 96 + [0] * 4) == pytest.approx(
         {"reward": 0.96, "low": 0.9016, "high": 0.9843, "n": 100}, abs=1e-4

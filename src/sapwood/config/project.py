@@ -5,7 +5,8 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from os import PathLike
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 
 from sapwood.errors import nearest, suggest, user_code
 
+#: The start of the name of a module that is loaded from a user's file.
+MODULE_PREFIX = "_sapwood_project_"
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _REFERENCE = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>[\w.]+)")
 
@@ -54,6 +57,19 @@ class Project:
                 return name
         return self.path(name, key)
 
+    @contextmanager
+    def model(self, name: Any, key: str) -> Iterator[Any]:
+        """Gives `local_or_hub`, for a block that loads it. A name that the hub lacks may be a misspelt folder."""
+        source = self.local_or_hub(name, key)
+        try:
+            yield source
+        except (OSError, ValueError) as error:
+            if isinstance(source, str):
+                close = nearest(source, (path.name for path in self.folder.iterdir() if path.is_dir()))
+                hint = f" Did you mean `{close}`?" if close else ""
+                error.add_note(f"`{key}`: there is no folder `{source}`, so it was taken for a hub name.{hint}")
+            raise
+
     def load(self, name: Any, key: str, known: Mapping[str, Any] | None = None) -> Any:
         """What `file.py:name`, `module:name` or one of the `known` names stands for. An object stands for itself."""
         if not isinstance(name, str):
@@ -86,7 +102,7 @@ class Project:
         path = self.path(name, key).resolve()
         if path not in self._modules:
             # Its own name could shadow an installed module, or another project's file of the same name.
-            spec = importlib.util.spec_from_file_location(f"_sapwood_project_{path.stem}", path)
+            spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
             assert spec is not None
             module = self._modules[path] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             if str(path.parent) not in sys.path:

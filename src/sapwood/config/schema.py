@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from sapwood.config.project import Project
+from sapwood.config.project import Project, construct
 from sapwood.config.section import Section
 from sapwood.errors import require, suggest
 
@@ -60,7 +60,10 @@ class Weighted(Choice):
 
 
 class Advantage(Choice):
-    needs: Items = Field(default_factory=list)
+    needs: Annotated[
+        list[Literal["old_log_probs", "old_entropy", "values", "sum_pi_squared", "ref_log_probs", "teacher_log_probs"]],
+        BeforeValidator(_listed),
+    ] = Field(default_factory=list)
 
 
 class Data(Section):
@@ -252,4 +255,10 @@ def _lora_config(settings: dict[str, Any]) -> Any:
     rank = settings.get("r", 16)
     if type(rank) is not int or rank < 1:
         raise ValueError(f"`lora.r` must be a whole number, 1 or more, not {rank!r}.")
-    return kind(**{"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | settings)
+    # peft checks few types, and a wrong one fails deep inside it.
+    for field in dataclasses.fields(kind):
+        given = settings.get(field.name, field.default)
+        if type(field.default) in (int, float) and not isinstance(given, int | float):
+            raise ValueError(f"`lora.{field.name}` must be a number, not {given!r:.60}.")
+    defaults = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    return construct(kind, defaults | settings, "lora")

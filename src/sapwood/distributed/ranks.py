@@ -71,13 +71,17 @@ def together(*kinds: type[Exception]) -> Iterator[None]:
     """If the block fails on one rank it fails on all, and none is left waiting. It must hold no collective.
 
     The other ranks raise the same kind of error if it is one of `kinds` or an OSError, and a ValueError if not.
+    Each error is marked `on_all_ranks`, which tells a handler that it may make collective calls.
     """
     kinds = (*kinds, OSError, ValueError)
     try:
         yield
     except Exception as error:
         all_gather((next((at for at, kind in enumerate(kinds) if isinstance(error, kind)), -1), str(error)))
+        vars(error)["on_all_ranks"] = True
         raise
     for other, failure in enumerate(all_gather(None)):
         if failure is not None:
-            raise kinds[failure[0]](f"On rank {other}: {failure[1]}")
+            relayed = kinds[failure[0]](f"On rank {other}: {failure[1]}")
+            vars(relayed)["on_all_ranks"] = True
+            raise relayed

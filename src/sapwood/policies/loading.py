@@ -97,6 +97,8 @@ def _device(device: str | torch.device) -> torch.device:
         raise ValueError(f"Unknown device {device!r}. Pass 'auto', 'cpu', 'cuda' or 'cuda:N'.") from None
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"There is no device {device!r}: torch sees {torch.cuda.device_count()} GPUs.")
+    if chosen.type not in ("cpu", "meta", getattr(torch.accelerator.current_accelerator(True), "type", None)):
+        raise ValueError(f"There is no device {device!r} on this machine. Pass 'auto' or 'cpu'.")
     return chosen
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from sapwood.policies.adapters import import_peft
@@ -68,9 +69,14 @@ def read_model(source: Source, dtype: torch.dtype) -> Any:
         raise ValueError(f"{base.name} is a {config.model_type} model, which is not a causal language model.")
     # Some versions of transformers would choose SDPA, and drop the soft cap without a word.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-    model = kind.from_pretrained(
-        base.name, dtype=dtype, use_safetensors=True, attn_implementation=attention, **base.options
-    )
+    try:
+        model = kind.from_pretrained(
+            base.name, dtype=dtype, use_safetensors=True, attn_implementation=attention, **base.options
+        )
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(
+            f"Cannot load the weights of {base.name}. Are they whole, and do they fit its config.json? {error}"
+        ) from error
     if base is source:
         return model
     if not source.file("adapter_model.safetensors"):

@@ -68,7 +68,9 @@ class Task:
 
         if self.config.model is None:
             raise ValueError('`model` is missing. Name a hub model or a folder: model = "...".')
-        return load_policy(self.config.project.local_or_hub(self.config.model, "model"), **self.config.policy_options())
+        options = self.config.policy_options()
+        with self.config.project.model(self.config.model, "model") as source:
+            return load_policy(source, **options)
 
     def warm_up(self, policy: Policy) -> None:
         """Training that comes before the first evaluation, with a `Learner` of the task's own."""

@@ -1,6 +1,7 @@
 """Training on rollouts that were made elsewhere."""
 
 import hashlib
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,8 @@ class Recorded(TextTask):
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config, folder)
         source, self._name = config.data.rollouts, "`data.rollouts`"
+        if not isinstance(source, Rollouts | str | PathLike):
+            raise ValueError(f"`data.rollouts` takes one file, or Rollouts, not {source!r:.60}.")
         if not isinstance(source, Rollouts):
             self._name = str(config.project.path(source, "data.rollouts"))
             source = Rollouts.load(self._name)
@@ -41,6 +44,15 @@ class Recorded(TextTask):
         self._evaluator = None if config.data.eval is None else _HeldOutPrompts(config, folder)
         if self._evaluator is not None:
             self.warnings, self.identity = self._evaluator.warnings, self.identity | self._evaluator.identity
+
+    def check_groups(self) -> None:
+        """For an advantage that compares the episodes of a group."""
+        rollouts = self.rollouts
+        if len(self._groups) > rollouts.episodes.max() and not rollouts.has("advantages").all():
+            raise ValueError(
+                f"{self._name}: no two episodes share a `group`, so `{self.config.algorithm}` has nothing to compare. "
+                "Give the samples of one prompt the same `group`, give `advantages`, or use `reinforce++`."
+            )
 
     def load_policy(self) -> Policy:
         if self._evaluator is not None:

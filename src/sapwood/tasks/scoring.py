@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,7 +94,7 @@ class Scorer:
         started = time.perf_counter()
         results = call_all((f"The reward `{f.name}`", bind(f.call, keywords)) for f in self.functions)
         parts = [_numbers(f.name, result, len(examples)) for f, result in zip(self.functions, results, strict=True)]
-        means = {name: fmean(values) for name, values in logged.items()} | {
+        means = {name: sum(values) / len(values) for name, values in logged.items()} | {
             "time/reward": time.perf_counter() - started
         }
         return [self._combine(values) | means for values in zip(*parts, strict=True)]

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -16,6 +17,7 @@ from sapwood.errors import nearest, require, suggest, user_code
 from sapwood.textfiles import check_size, json_lines, parse_json, read_text
 
 MAX_CELL_CHARACTERS = 2**24
+_FILE_NAME = re.compile(r"\S+\.[A-Za-z]{3,7}|.+\.(jsonl|ndjson|json|csv|tsv|parquet)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def column_images(config: Config, example: Example) -> list[Any]:
 
 def read_examples(config: Config, source: Any, key: str, split: str) -> list[Example]:
     project, name, folder = config.project, f"`{key}`", config.project.folder
+    if isinstance(source, list | tuple) and source and all(map(_names_a_file, source)):
+        return [example for file in source for example in read_examples(config, file, key, split)]
     if is_reference(source) or (callable(source) and not isinstance(source, Iterable)):
         function = project.load(source, key)
         with user_code(f"The function named by `{key}`"):
@@ -78,6 +82,10 @@ def read_examples(config: Config, source: Any, key: str, split: str) -> list[Exa
         if not isinstance(row, Mapping):
             raise ValueError(f'{name}, {where}: expected an object such as {{"prompt": "..."}}, not {row!r:.60}.')
     return [Example(dict(row), f"{name}, {where}", folder) for where, row in rows]
+
+
+def _names_a_file(item: Any) -> bool:
+    return isinstance(item, PathLike) or (isinstance(item, str) and _FILE_NAME.fullmatch(item) is not None)
 
 
 def columns_of(examples: Iterable[Example]) -> list[str]:
@@ -174,7 +182,18 @@ def _parquet_rows(path: Path) -> Rows:
 def _hub_rows(name: str, subset: str | None, split: str, key: str) -> list[tuple[str, Any]]:
     datasets = require("datasets", "data", f"`{key}`: there is no file `{name}`, and reading it as a hub data set")
     try:
-        table = datasets.load_dataset(name, subset, split=split).with_format("arrow")[:]
+        builder = datasets.load_dataset_builder(name, subset)
+        check_size(name, getattr((builder.info.splits or {}).get(split), "num_bytes", 0) or 0)  # before any download
+        # The library guesses the types in text files, and would make 7 of 007.
+        files = list((builder.config.data_files or {}).get(split, ()))
+        readers = [_READERS.get(Path(file).suffix.lower()) for file in files]
+        if builder.name in ("csv", "json") and files and all(readers) and not getattr(builder.config, "field", None):
+            paths = map(Path, datasets.DownloadManager().download(files))
+            return _numbered(row for read, path in zip(readers, paths, strict=True) if read for _, row in read(path))
+        if builder.name == "csv":
+            raise ValueError(f"it has no split `{split}` of plain CSV files, whose values could be kept as written.")
+        builder.download_and_prepare()
+        table = builder.as_dataset(split).with_format("arrow")[:]
     except Exception as error:  # the library's and the network's errors share no narrower class
         raise ValueError(f"`{key}`: `{name}` is neither a file nor a data set that can be read: {error}") from None
     check_size(name, table.nbytes)

@@ -16,8 +16,8 @@ class TextTask(Task):
         if tokenizer is not None:
             from transformers import AutoTokenizer
 
-            found = self.config.project.local_or_hub(tokenizer, "tokenizer")
-            policy.tokenizer = found if callable(found) else AutoTokenizer.from_pretrained(found)
+            with self.config.project.model(tokenizer, "tokenizer") as found:
+                policy.tokenizer = found if callable(found) else AutoTokenizer.from_pretrained(found)
         return policy
 
     def remember(self, key: str, examples: Sequence[Example]) -> None:

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from sapwood.distributed import all_gather, rank, together
 from sapwood.textfiles import write_lines
+from sapwood.training.report import write_report
 from sapwood.training.results import FORMAT, LOGS, VERSION, Run
 
 P = ParamSpec("P")
@@ -113,9 +114,12 @@ class Folder:
                 _remove(path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.old")))
 
     @_on_first_rank
-    def finish(self, summary: Mapping[str, Any]) -> None:
-        from sapwood.training.report import write_report
+    def report(self) -> None:
+        if not (self.path / "report.html").exists():
+            write_report([self.path])
 
+    @_on_first_rank
+    def finish(self, summary: Mapping[str, Any]) -> None:
         write_lines(self.path / "summary.json", [to_json({"version": VERSION, **summary}, indent=2)])
         write_report([self.path])
 
@@ -133,9 +137,13 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent, default=float)
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def _checkpoints(folder: Path) -> list[Path]:
     found = (path for path in folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> Iterator[str]:

@@ -38,6 +38,7 @@ def run(config: Config, out: Path | None, name: str, resume: bool, overwrite: bo
         settings = settings_of(config, task, algorithm.has_reference)
         start = find_start(folder, settings) if resume else Start()
         if start.finished:
+            folder.report()
             display.say(f"The run in {folder.path} has finished already.")
             return Run(folder.path)
         for change in start.changes:
@@ -214,8 +215,8 @@ class Trainer:
         try:
             yield
         except Exception as error:
-            # Saving takes all ranks, and only a ValueError is sure to have been raised on all.
-            if self.state.step and (world_size() == 1 or isinstance(error, ValueError)):
+            # Saving takes all ranks.
+            if self.state.step and (world_size() == 1 or getattr(error, "on_all_ranks", False)):
                 self.save()
                 error.add_note(f"The run is saved after step {self.state.step}. Fix the cause and go on with --resume.")
             raise

@@ -35,13 +35,18 @@ def describe(batch: Rollouts) -> dict[str, Any]:
         metrics |= _describe_rewards(episodes.rewards, batch.groups[episodes.last_row])
     for name in batch.columns:
         if name == "truncated" or "/" in name:
-            values = episodes.numbers(name)[episodes.last_row]
-            if not np.isnan(values).all():
-                metrics["sample/truncated" if name == "truncated" else name] = float(np.nanmean(values))
+            column = batch.column(name)
+            values = [float(column[row]) for row in episodes.last_row if _is_number(column[row])]
+            if values:
+                metrics["sample/truncated" if name == "truncated" else name] = fmean(values)
     log_probs = batch.flat("rollout_log_probs")[batch.mask]
     if not np.isnan(log_probs).all():
         metrics["entropy"] = -float(np.nanmean(log_probs))  # an unbiased estimate, and free
     return metrics
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str) and not np.ndim(value) and math.isfinite(value)
 
 
 def _describe_rewards(rewards: np.ndarray, groups: np.ndarray) -> dict[str, float]:

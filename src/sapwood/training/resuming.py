@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from sapwood.config import Config
 from sapwood.tasks import Task
-from sapwood.training.folder import Folder
+from sapwood.training.folder import Folder, step_of
 
 # These may change between one start and the next.
 _FREE = re.compile(
@@ -82,7 +82,7 @@ def find_start(folder: Folder, settings: dict[str, Any]) -> Start:
             f"{folder.path} holds a finished run with no checkpoint, so it cannot go on ({'; '.join(changes)}). "
             f'Start a new run from its weights with model = "{folder.path / "model"}".'
         )
-    if checkpoints[-1] > folder.checkpoint(steps) or (summary is not None and summary["steps"] > steps):
+    if step_of(checkpoints[-1]) > steps or (summary is not None and summary["steps"] > steps):
         raise ValueError(f"`steps` is {steps}, but the run in {folder.path} is past that already.")
     return Start(checkpoints[-1], resolved=record["resolved"], changes=changes)
 

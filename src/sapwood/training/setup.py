@@ -23,7 +23,10 @@ def build_task(config: Config, folder: Path, algorithm: Algorithm) -> Task:
         raise ValueError(f"`task.name` must name a subclass of `sapwood.tasks.Task`, not {kind!r:.60}.")
     if kind.on_policy:
         algorithm.check_groups()
-    return kind(config, folder)
+    task = kind(config, folder)
+    if isinstance(task, Recorded) and algorithm.compares_groups:
+        task.check_groups()
+    return task
 
 
 def frozen_models(config: Config, policy: Policy, has_reference: bool) -> dict[str, Learner]:
@@ -36,9 +39,9 @@ def frozen_models(config: Config, policy: Policy, has_reference: bool) -> dict[s
 
 
 def _teacher(config: Config, student: Policy) -> Policy:
-    source = config.project.local_or_hub(config.teacher.model, "teacher.model")
     settings = config.policy.model_dump(include={"precision", "device", "trust_remote_code"})
-    teacher = load_policy(source, trainable=False, revision=config.teacher.revision, **settings)
+    with config.project.model(config.teacher.model, "teacher.model") as source:
+        teacher = load_policy(source, trainable=False, revision=config.teacher.revision, **settings)
     if teacher.tokenizer is not None and student.tokenizer is not None:
         theirs = teacher.tokenizer.get_vocab()
         if any(theirs.get(token) != number for token, number in student.tokenizer.get_vocab().items()):
