@@ -213,7 +213,7 @@ def on_a_rank(rank, store):
         for name, step in STEPS.items():
             assert_same_rows(step(own), alone[name][[prompt in own["prompt"] for prompt in alone[name]["prompt"]]])
         assert advantages.mean_kl(own) == pytest.approx(kl)
-    with pytest.raises(ValueError, match="`group`, which row 1 lacks"):
+    with pytest.raises(ValueError, match=r"`group`, which row 0 \(of rank 1\) lacks"):
         advantages.grpo(batch_of({"reward": 1, "group": None if rank else 0}))
     assert flat(advantages.whiten(batch_of({"advantages": 1 + 2 * rank}), unbiased=False)) == pytest.approx(
         [2 * rank - 1]
