@@ -16,7 +16,7 @@ _ONEDNN_FROM = 1 << 24
 def _prefers_onednn() -> bool:
     # torch's default, MKL, is the faster on Intel's CPUs and up to twice as slow on AMD's. Timing the two instead
     # would let a resumed run round differently.
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in name and torch.backends.mkldnn.is_available()
 
 

@@ -157,7 +157,7 @@ def _is_bare(layer: Any) -> bool:
     return type(layer) is nn.Linear and layer.bias is None and not _has_hooks(layer)
 
 
-def _has_hooks(layer: nn.Module) -> bool:
+def _has_hooks(layer: Any) -> bool:
     return any((layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks))
 
 

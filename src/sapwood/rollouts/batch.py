@@ -73,7 +73,7 @@ class Rollouts:
         """A batch with these columns added or replaced. Each takes one value per row."""
         for name, values in columns.items():
             is_list = hasattr(values, "__len__") and not isinstance(values, str | Mapping)
-            count = len(values) if is_list and getattr(values, "ndim", 1) else None
+            count = len(values) if is_list and getattr(values, "ndim", 1) != 0 else None
             if count != len(self):
                 found = f"{count} values" if count is not None else f"a single {type(values).__name__}"
                 raise ValueError(f"Column `{name}` has {found} for {len(self)} rows. Pass one value per row.")

@@ -15,8 +15,8 @@ def uniform(*keys: int | np.ndarray) -> np.ndarray:
     """Numbers in [0, 1) that are a pure function of the integer keys, which broadcast (SplitMix64's mixer)."""
     state = np.zeros(1, np.uint64)
     for key in keys:
-        key = np.uint64(key % 2**64) if isinstance(key, int) else np.asarray(key).astype(np.uint64)
-        state = state + key + np.uint64(0x9E3779B97F4A7C15)
+        bits = np.asarray(key % 2**64 if isinstance(key, int) else key).astype(np.uint64)
+        state = state + bits + np.uint64(0x9E3779B97F4A7C15)
         state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         state = state ^ (state >> np.uint64(31))

@@ -37,7 +37,7 @@ def cpu_attention(
 
 def _problem(query: Tensor, key: Tensor, value: Tensor, settings: tuple[Any, ...]) -> tuple[Any, ...]:
     sizes = len(query), len(key), key.shape[1], query.shape[1] // key.shape[1], key.shape[2], value.shape[2]
-    return torch.float32, *sizes, query, key, value, *settings
+    return *sizes, query, key, value, *settings
 
 
 class _Attention(torch.autograd.Function):
@@ -47,7 +47,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         output, log_total = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
         sinks = None if sinks is None else sinks.view(query.shape[1])
-        call("attention", *_problem(query, key, value, settings), sinks, output, log_total)
+        call("attention", torch.float32, *_problem(query, key, value, settings), sinks, output, log_total)
         ctx.save_for_backward(query, key, value, sinks, output, log_total)
         ctx.settings = settings
         return output
@@ -60,6 +60,6 @@ class _Attention(torch.autograd.Function):
         d_query, expected = torch.empty_like(query), torch.empty_like(log_total)
         d_key, d_value = key.new_zeros(splits, *key.shape), value.new_zeros(splits, *value.shape)
         given = *_problem(query, key, value, ctx.settings), output, log_total, d_output.contiguous(), splits
-        call("attention_backward", *given, d_query, d_key, d_value, expected)
+        call("attention_backward", torch.float32, *given, d_query, d_key, d_value, expected)
         d_sinks = None if sinks is None else -((sinks - log_total).exp() * expected).sum(0)
         return d_query, d_key.sum(0), d_value.sum(0), d_sinks, None
