@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from support import assert_matches_reference, random_rows, tiny_learner, tiny_model
 
 import sapwood as sw
-from sapwood.kernels import products
 from sapwood.kernels.attention import portable_attention
 from sapwood.kernels.cpu import library
 from sapwood.kernels.cpu.attention import cpu_attention
@@ -189,20 +188,6 @@ def test_head_memory_does_not_grow_with_tokens():
         return max(event.self_cpu_memory_usage for event in profile.events())
 
     assert largest_allocation(64) == largest_allocation(640) == 32 * 5000 * 4
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
-@pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False)])
-def test_products_through_onednn(kernels, monkeypatch, transposed):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda: True)
-    torch.manual_seed(0)
-    a, b, total = torch.randn(301, 257), torch.randn(257, 230), torch.randn(301, 230)
-    a, b = (x.T.contiguous().T if flip else x for x, flip in zip((a, b), transposed, strict=True))
-    want = a.double() @ b.double()
-    torch.testing.assert_close(products.product(a, b), want.float(), rtol=1e-5, atol=1e-4)
-    want += total
-    products.add_product(total, a, b)
-    torch.testing.assert_close(total, want.float(), rtol=1e-5, atol=1e-4)
 
 
 def test_without_a_compiler_there_is_one_warning_and_no_library(monkeypatch, caplog, tmp_path):

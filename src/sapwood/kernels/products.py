@@ -1,39 +1,30 @@
-"""Matrix products, by the fastest library for this machine."""
-
-from functools import cache
+"""Matrix products, by the fastest code for this machine."""
 
 import torch
 from torch import Tensor
 
 from sapwood.kernels import gpu
-from sapwood.kernels.cpu.library import call, takes
+from sapwood.kernels.cpu.library import call, has, takes
 
-# oneDNN builds code for each new shape, which only a large product repays.
-_ONEDNN_FROM = 1 << 24
-
-
-@cache
-def _prefers_onednn() -> bool:
-    # torch's default, MKL, is the faster on Intel's CPUs and up to twice as slow on AMD's. Timing the two instead
-    # would let a resumed run round differently.
-    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
-    return "AMD" in name and torch.backends.mkldnn.is_available()
-
-
-def _through_onednn(a: Tensor, b: Tensor) -> bool:
-    return a.is_cpu and a.dtype == torch.float32 and _prefers_onednn() and a.numel() * b.shape[1] >= _ONEDNN_FROM
+_PLAIN = Tensor, torch.nn.Parameter  # a subclass may keep its numbers elsewhere
+# Below these, packing an operand or calling the kernel costs more than it gains.
+_SHORTEST_SIDE, _FEWEST_MULTIPLICATIONS = 16, 1 << 22
 
 
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """`a @ b`, without gradient. `out` is a buffer that it may use."""
-    if _through_onednn(a, b):
-        return torch.ops.mkldnn._linear_pointwise(a.detach(), b.detach().T, None, "none", [], "")
-    return torch.mm(a, b, out=out)
+    if not _suits_cpu_kernel(a, b):
+        return torch.mm(a, b, out=out)
+    out = a.new_empty(len(a), b.shape[1]) if out is None else out
+    _cpu_product(a, b, out, add=False)
+    return out
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += a @ b`, where `total` may be wider than the factors."""
-    if total.dtype == a.dtype and not _through_onednn(a, b):
+    if total.dtype == a.dtype and total.is_contiguous() and _suits_cpu_kernel(a, b):
+        _cpu_product(a, b, total, add=True)
+    elif total.dtype == a.dtype:
         total.addmm_(a, b)
     elif kernel := gpu.add_product_for(total, a):
         kernel(total, a, b)
@@ -41,3 +32,22 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         call("accumulate", a.dtype, *total.shape, product(a, b).view(total.shape), total)
     else:
         total += product(a, b)
+
+
+def _suits_cpu_kernel(a: Tensor, b: Tensor) -> bool:
+    if not (a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32 and type(a) in _PLAIN and type(b) in _PLAIN):
+        return False
+    is_large = min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and len(a) * b.numel() >= _FEWEST_MULTIPLICATIONS
+    return is_large and has("product", torch.float32)
+
+
+def _cpu_product(a: Tensor, b: Tensor, result: Tensor, add: bool) -> None:
+    # The kernel trusts these sizes with raw memory.
+    if a.shape[1] != len(b) or result.shape != (len(a), b.shape[1]) or result.dtype != a.dtype:
+        raise ValueError(f"The product of {a.shape} and {b.shape} does not fit {result.dtype} {result.shape}.")
+    call("product", torch.float32, len(a), *b.shape, *_stored(a), *_stored(b), result, add)
+
+
+def _stored(x: Tensor) -> tuple[Tensor, bool]:
+    """Contiguous memory, and whether `x` is its transpose."""
+    return (x.T, True) if x.stride() == (1, len(x)) else (x.contiguous(), False)

@@ -9,38 +9,20 @@ namespace {
 constexpr int COLUMNS = W == 8 ? 2 : 4;  // vectors a row of the product's kernel: 6 such rows fill the registers
 constexpr int VECTORS = W == 16 ? 4 : 32 / W, LANES = VECTORS * W, KEYS = 48;
 
-template <int R, int C>
-INLINE void product_kernel(const f32* a, i64 row_step, i64 inner_step, const f32* b, f32* c, i64 width, i64 inner,
-                           bool add) {
+template <int R, int C, class Left, class Result>
+INLINE void product_tile(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add) {
     Vec sums[R][C];
-#pragma GCC unroll 24
-    for (int i = 0; i < R * C; i++) sums[i / C][i % C] = add ? load(c + i / C * width + i % C * W, W) : Vec{};
-    for (i64 k = 0; k < inner; k++, a += inner_step, b += width)
-#pragma GCC unroll 24
-        for (int i = 0; i < R * C; i++) sums[i / C][i % C] += a[i / C * row_step] * load(b + i % C * W, W);
-#pragma GCC unroll 24
-    for (int i = 0; i < R * C; i++) store(c + i / C * width + i % C * W, sums[i / C][i % C], W);
+#define EACH_SUM UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < C; j++)
+    EACH_SUM sums[i][j] = Vec{};
+#pragma GCC unroll 2
+    for (i64 k = 0; k < inner; k++) EACH_SUM sums[i][j] += a(row + i, k) * load(b + k * width + column + j * W, W);
+    EACH_SUM {
+        f32* to = c(row + i) + column + j * W;
+        store(to, add ? sums[i][j] + load(to, W) : sums[i][j], W);
+    }
 }
 
-template <int C>
-INLINE void product_columns(const f32* a, i64 row_step, i64 inner_step, const f32* b, f32* c, i64 rows, i64 width,
-                            i64 inner, bool add) {
-    i64 row = 0;
-    for (; rows - row >= 6; row += 6)
-        product_kernel<6, C>(a + row * row_step, row_step, inner_step, b, c + row * width, width, inner, add);
-    for (; row < rows; row += 2)
-        product_kernel<2, C>(a + row * row_step, row_step, inner_step, b, c + row * width, width, inner, add);
-}
-
-// c [rows, width] = a [rows, inner] @ b [inner, width], or += with `add`. a has any steps. width is a multiple of W.
-// An odd number of rows is rounded up, so the buffers have room for one more.
-void product(const f32* a, i64 row_step, i64 inner_step, const f32* b, f32* c, i64 rows, i64 width, i64 inner,
-             bool add) {
-    i64 at = 0;
-    for (; width - at >= COLUMNS * W; at += COLUMNS * W)
-        product_columns<COLUMNS>(a, row_step, inner_step, b + at, c + at, rows, width, inner, add);
-    for (; at < width; at += W) product_columns<1>(a, row_step, inner_step, b + at, c + at, rows, width, inner, add);
-}
+INLINE i64 padded(i64 width) { return parts(width, LINE) * LINE; }
 
 struct Problem {
     i64 queries, keys, key_heads, group, width, value_width;
@@ -49,7 +31,12 @@ struct Problem {
     i64 window;
     f32 scale, soft_cap;  // a cap of 0 is none
 
-    i64 tiles() const { return (queries * group + LANES - 1) / LANES; }
+    i64 tiles() const { return parts(queries * group, LANES); }
+    // Among the N * H of the queries. Spare lanes repeat the last.
+    i64 row(i64 key_head, i64 tile, i64 lane) const {
+        uint32_t flat = std::min(tile * LANES + lane, queries * group - 1), size = group;
+        return (flat / size * key_heads + key_head) * group + flat % size;
+    }
 };
 
 // A matrix whose rows start on a vector's boundary. What pads them stays 0, or is never read.
@@ -57,45 +44,91 @@ struct Matrix {
     i64 width;
     std::vector<f32> memory;
     f32* data;
-    Matrix(i64 rows, i64 columns) : width((columns + W - 1) / W * W), memory((rows + 1) * width + W) {
+    Matrix(i64 rows, i64 columns) : width(padded(columns)), memory(rows * width + W) {
         data = (f32*)(((uintptr_t)memory.data() + 4 * W - 1) / (4 * W) * (4 * W));
     }
     f32* operator[](i64 row) { return data + row * width; }
     Vec& at(i64 row, int vector) { return ((Vec*)(*this)[row])[vector]; }
+    Vec (*vectors())[VECTORS] { return (Vec(*)[VECTORS])data; }  // of a matrix that is LANES wide
+    auto rows() { return [data = data, width = width](i64 row) { return data + row * width; }; }
+};
+
+// An array with a row for each query and head.
+struct ByQuery {
+    const f32* data;
+    i64 width;
 };
 
 // One thread's view of the tile that it is working on.
 struct Tile {
     const Problem& p;
-    i64 head, lanes, row[LANES];  // a lane's row among the N * H of the queries
+    std::vector<ByQuery> arrays;  // those that a tile reads or writes
+    i64 head, lanes, row[LANES], next_row[LANES], fetched;
     Ints token[VECTORS], depth[VECTORS];
     std::vector<int32_t> seen;
-    Matrix queries_t, keys, values, scores, slopes;
+    const f32 *keys[KEYS], *values[KEYS];
+    Matrix queries_t, scores, slopes;
 
-    Tile(const Problem& p)
-        : p(p), queries_t(p.width, LANES), keys(KEYS, p.width), values(KEYS, p.value_width), scores(KEYS, LANES),
-          slopes(KEYS, LANES) {}
+    Tile(const Problem& p, std::vector<ByQuery> arrays)
+        : p(p), arrays(arrays), queries_t(p.width, LANES), scores(KEYS, LANES), slopes(KEYS, LANES) {}
 
-    void open(i64 key_head, i64 tile) {
-        head = key_head, lanes = std::min<i64>(LANES, p.queries * p.group - tile * LANES);
-        i64 shallowest = p.keys;
+    void open(i64 key_head, i64 tile, i64 next_tile) {
+        head = key_head, lanes = std::min<i64>(LANES, p.queries * p.group - tile * LANES), fetched = 0;
+        int32_t shallowest = p.keys;
         for (i64 lane = 0; lane < LANES; lane++) {
-            i64 flat = tile * LANES + std::min(lane, lanes - 1), i = flat / p.group;  // spare lanes repeat the last
-            row[lane] = (i * p.key_heads + head) * p.group + flat % p.group;
-            token[lane / W][lane % W] = i += p.keys - p.queries;
-            depth[lane / W][lane % W] = p.depth[i];
-            shallowest = std::min<i64>(shallowest, p.depth[i]);
+            row[lane] = p.row(head, tile, lane), next_row[lane] = p.row(head, next_tile, lane);
+            i64 i = row[lane] / (p.key_heads * p.group) + p.keys - p.queries;
+            token[lane / W][lane % W] = i, depth[lane / W][lane % W] = p.depth[i];
+            shallowest = std::min(shallowest, p.depth[i]);
         }
-        int32_t first = token[0][0], last = token[VECTORS - 1][W - 1];
-        seen.clear();
-        for (i64 j = 0; j < p.keys; j++)
-            if (p.start[j] <= last && p.end[j] > first && shallowest - p.depth[j] < p.window) seen.push_back(j);
+        find_keys(token[0][0], token[VECTORS - 1][W - 1], shallowest - p.window);
         read_across(p.query, p.width, p.scale, queries_t);
     }
 
+    void find_keys(int32_t first, int32_t last, int32_t too_shallow) {
+        auto sees = [&](i64 j) { return (p.start[j] <= last) & (p.end[j] > first) & (p.depth[j] > too_shallow); };
+        seen.clear();
+        for (i64 from = 0; from < p.keys; from += 64) {
+            i64 to = std::min(from + 64, p.keys);
+            int any = 0;  // this loop is vectorised, and most keys belong to other branches
+            for (i64 j = from; j < to; j++) any |= sees(j);
+            for (i64 j = from; j < to && any; j++)
+                if (sees(j)) seen.push_back(j);
+        }
+    }
+
+    // A tile of a short branch would wait for its rows about as long as it computes.
+    void fetch_for_next_tile() {
+        for (i64 stop = std::min<i64>(LANES, fetched + 4 / arrays.size()); fetched < stop; fetched++)
+            for (auto [data, width] : arrays)
+                for (i64 at = 0; at < width; at += LINE) __builtin_prefetch(data + next_row[fetched] * width + at, 0, 2);
+    }
+
+    // c(row) = the sum over k of a(row, k) * b[k], or += with `add`. Rows of c are as wide as those of b.
+    template <class Left, class Result>
+    __attribute__((noinline)) void product(Left a, Matrix& b, Result c, i64 rows, i64 inner, bool add) {
+        auto columns = [&](auto vectors, i64 at) __attribute__((always_inline)) {
+            i64 row = 0;
+            for (; rows - row >= 6; row += 6, fetch_for_next_tile())
+                product_tile<6, vectors>(a, b.data, b.width, c, row, at, inner, add);
+            for (; rows - row >= 2; row += 2) product_tile<2, vectors>(a, b.data, b.width, c, row, at, inner, add);
+            if (row < rows) product_tile<1, vectors>(a, b.data, b.width, c, row, at, inner, add);
+        };
+        i64 at = 0;
+        for (; b.width - at >= COLUMNS * W; at += COLUMNS * W) columns(std::integral_constant<int, COLUMNS>(), at);
+        for (; at < b.width; at += W) columns(std::integral_constant<int, 1>(), at);
+    }
+    static auto along(const f32* const* rows) { return [rows](i64 j, i64 d) { return rows[j][d]; }; }
+    static auto across(const f32* const* rows) { return [rows](i64 d, i64 j) { return rows[j][d]; }; }
+
     void read_across(const f32* from, i64 width, f32 factor, Matrix& to) {
-        for (i64 lane = 0; lane < LANES; lane++)
-            for (i64 d = 0; d < width; d++) to.data[d * LANES + lane] = from[row[lane] * width + d] * factor;
+        for (int v = 0; v < VECTORS; v++)
+            each_vector(width, VECTOR_BODY(at, n) {
+                Vec square[W];
+                UNROLLED for (int i = 0; i < W; i++) square[i] = load(from + row[v * W + i] * width + at, n);
+                transpose(square);
+                for (i64 d = 0; d < n; d++) to.at(at + d, v) = square[d] * factor;
+            });
     }
     void read_down(const f32* from, i64 width, f32 factor, Matrix& to) {
         for (i64 lane = 0; lane < lanes; lane++)
@@ -104,20 +137,23 @@ struct Tile {
             });
     }
     void write_across(Matrix& from, i64 width, const f32* factors, f32* to) {
-        for (i64 lane = 0; lane < lanes; lane++)
-            for (i64 d = 0; d < width; d++) to[row[lane] * width + d] = from.data[d * LANES + lane] * factors[lane];
+        for (int v = 0; v < VECTORS; v++)
+            each_vector(width, VECTOR_BODY(at, n) {
+                Vec square[W] = {};
+                for (i64 d = 0; d < n; d++) square[d] = from.at(at + d, v) * load(factors + v * W, W);
+                transpose(square);
+                UNROLLED for (int i = 0; i < W; i++)
+                    if (v * W + i < lanes) store(to + row[v * W + i] * width + at, square[i], n);
+            });
     }
     i64 place(i64 number) { return seen[number] * p.key_heads + head; }
 
-    // Fetches the next keys and values, and fills `scores` [n, LANES], with -inf where a key is hidden. Returns n.
+    // Points at the next keys and values, and fills `scores` [n, LANES], with -inf where a key is hidden. Returns n.
     i64 score(i64 first) {
         i64 count = std::min<i64>(KEYS, seen.size() - first);
-        for (i64 j = 0; j < count; j++) {
-            const f32 *key = p.key + place(first + j) * p.width, *value = p.value + place(first + j) * p.value_width;
-            each_vector(p.width, VECTOR_BODY(at, n) { store(keys[j] + at, load(key + at, n), n); });
-            each_vector(p.value_width, VECTOR_BODY(at, n) { store(values[j] + at, load(value + at, n), n); });
-        }
-        product(keys.data, keys.width, 1, queries_t.data, scores.data, count, LANES, p.width, false);
+        for (i64 j = 0; j < count; j++)
+            keys[j] = p.key + place(first + j) * p.width, values[j] = p.value + place(first + j) * p.value_width;
+        product(along(keys), queries_t, scores.rows(), count, p.width, false);
         for (i64 j = 0; j < count && p.soft_cap; j++)
             for (int v = 0; v < VECTORS; v++) {
                 Vec t = 2 * sigmoid(scores.at(j, v) * (2 / p.soft_cap)) - 1;
@@ -137,32 +173,36 @@ struct Tile {
     }
 };
 
+#define EACH_SCORE for (i64 j = 0; j < count; j++) UNROLLED for (int v = 0; v < VECTORS; v++)
+
 void forward(i64 threads, const Problem& p, const f32* sinks, f32* output, f32* log_total) {
 #pragma omp parallel num_threads(threads) if (p.tiles() > 1)
     {
-        Tile tile(p);
+        Tile tile(p, {{p.query, p.width}, {output, p.value_width}});
         Matrix output_t(p.value_width, LANES), state(2, LANES);
         f32 *top = state[0], *mass = state[1];
-#pragma omp for schedule(dynamic)
-        for (i64 task = 0; task < p.tiles() * p.key_heads; task++) {
-            tile.open(task / p.tiles(), task % p.tiles());
+        i64 tasks = p.tiles() * p.key_heads;
+#pragma omp for schedule(dynamic, parts(tasks, 24 * threads))
+        for (i64 task = 0; task < tasks; task++) {
+            tile.open(task / p.tiles(), task % p.tiles(), (task + 1) % p.tiles());
             for (i64 lane = 0; lane < LANES; lane++) {
                 top[lane] = sinks ? sinks[tile.row[lane] % (p.key_heads * p.group)] : -1e30f;
                 mass[lane] = sinks ? 1 : 0;
             }
             for (i64 first = 0, count; first < (i64)tile.seen.size(); first += count) {
                 count = tile.score(first);
+                Vec highest[VECTORS], added[VECTORS] = {}, shrink[VECTORS];
+                Vec(*scores)[VECTORS] = tile.scores.vectors(), (*sums)[VECTORS] = output_t.vectors();
+                for (int v = 0; v < VECTORS; v++) highest[v] = state.at(0, v);
+                EACH_SCORE highest[v] = larger(highest[v], scores[j][v]);
+                EACH_SCORE added[v] += scores[j][v] = exp_negative(scores[j][v] - highest[v]);
                 for (int v = 0; v < VECTORS; v++) {
-                    Vec highest = state.at(0, v), added{};
-                    for (i64 j = 0; j < count; j++) highest = larger(highest, tile.scores.at(j, v));
-                    for (i64 j = 0; j < count; j++)
-                        added += tile.scores.at(j, v) = exp_negative(tile.scores.at(j, v) - highest);
-                    Vec shrink = exp_negative(state.at(0, v) - highest);
-                    state.at(0, v) = highest, state.at(1, v) = state.at(1, v) * shrink + added;
-                    for (i64 d = 0; d < p.value_width && first; d++) output_t.at(d, v) *= shrink;
+                    shrink[v] = exp_negative(state.at(0, v) - highest[v]);
+                    state.at(0, v) = highest[v], state.at(1, v) = state.at(1, v) * shrink[v] + added[v];
                 }
-                product(tile.values.data, 1, tile.values.width, tile.scores.data, output_t.data, p.value_width, LANES,
-                        count, first > 0);
+                for (i64 d = 0, width = first ? p.value_width : 0; d < width; d++)
+                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[d][v] *= shrink[v];
+                tile.product(Tile::across(tile.values), tile.scores, output_t.rows(), p.value_width, count, first > 0);
             }
             for (i64 lane = 0; lane < tile.lanes; lane++) {
                 log_total[tile.row[lane]] = top[lane] + std::log(mass[lane]);
@@ -173,21 +213,20 @@ void forward(i64 threads, const Problem& p, const f32* sinks, f32* output, f32* 
     }
 }
 
-// d_key and d_value are [splits, M, K, D]. Each (split, key head) is one thread's, so sums have a fixed order.
-// `expected` [N, H] gets each output times its gradient.
+// d_key and d_value are [splits, M, K, padded(D)]. Each (split, key head) is one thread's, so sums have a fixed
+// order. `expected` [N, H] gets each output times its gradient.
 void backward(i64 threads, const Problem& p, const f32* output, const f32* log_total, const f32* d_output, i64 splits,
               f32* d_query, f32* d_key, f32* d_value, f32* expected) {
 #pragma omp parallel num_threads(threads) if (p.tiles() > 1)
     {
-        Tile tile(p);
+        Tile tile(p, {{p.query, p.width}, {output, p.value_width}, {d_output, p.value_width}, {d_query, p.width}});
         Matrix queries(LANES, p.width), d_answers(LANES, p.value_width), d_answers_t(p.value_width, LANES);
         Matrix d_queries_t(p.width, LANES), d_scores(KEYS, LANES), state(3, LANES);
-        Matrix d_keys(KEYS, p.width), d_values(KEYS, p.value_width);
         std::fill_n(state[2], LANES, p.scale);
 #pragma omp for schedule(dynamic)
         for (i64 task = 0; task < splits * p.key_heads; task++)
             for (i64 split = task % splits, number = split; number < p.tiles(); number += splits) {
-                tile.open(task / splits, number);
+                tile.open(task / splits, number, number + splits);
                 tile.read_down(p.query, p.width, p.scale, queries);
                 tile.read_down(d_output, p.value_width, 1, d_answers);
                 tile.read_across(d_output, p.value_width, 1, d_answers_t);
@@ -201,26 +240,24 @@ void backward(i64 threads, const Problem& p, const f32* output, const f32* log_t
                 }
                 for (i64 first = 0, count; first < (i64)tile.seen.size(); first += count) {
                     count = tile.score(first);
-                    product(tile.values.data, tile.values.width, 1, d_answers_t.data, d_scores.data, count, LANES,
-                            p.value_width, false);
-                    for (i64 j = 0; j < count; j++)
-                        for (int v = 0; v < VECTORS; v++) {
-                            Vec weight = tile.scores.at(j, v) = exp_negative(tile.scores.at(j, v) - state.at(0, v));
-                            Vec d = weight * (d_scores.at(j, v) - state.at(1, v));
-                            d_scores.at(j, v) = p.soft_cap ? d * tile.slopes.at(j, v) : d;
-                        }
-                    product(tile.keys.data, 1, tile.keys.width, d_scores.data, d_queries_t.data, p.width, LANES, count,
-                            first > 0);
-                    auto add_to_keys = [&](Matrix& by_key, Matrix& by_lane, Matrix& part, i64 width, f32* sums) {
-                        product(by_key.data, LANES, 1, by_lane.data, part.data, count, part.width, tile.lanes, false);
-                        for (i64 j = 0; j < count; j++) {
-                            f32* to = sums + (split * p.keys * p.key_heads + tile.place(first + j)) * width;
-                            each_vector(width,
-                                        VECTOR_BODY(at, n) { store(to + at, load(to + at, n) + load(part[j] + at, n), n); });
-                        }
+                    tile.product(Tile::along(tile.values), d_answers_t, d_scores.rows(), count, p.value_width, false);
+                    Vec(*weights)[VECTORS] = tile.scores.vectors(), (*d)[VECTORS] = d_scores.vectors();
+                    Vec(*by_lane)[VECTORS] = state.vectors();
+                    EACH_SCORE {
+                        weights[j][v] = exp_negative(weights[j][v] - by_lane[0][v]);
+                        d[j][v] = weights[j][v] * (d[j][v] - by_lane[1][v]);
+                    }
+                    if (p.soft_cap) EACH_SCORE d[j][v] *= tile.slopes.at(j, v);
+                    tile.product(Tile::across(tile.keys), d_scores, d_queries_t.rows(), p.width, count, first > 0);
+                    auto add_to_keys = [&](Matrix& by_key, Matrix& by_query, f32* sums) {
+                        f32* rows[KEYS];
+                        for (i64 j = 0; j < count; j++)
+                            rows[j] = sums + (split * p.keys * p.key_heads + tile.place(first + j)) * by_query.width;
+                        tile.product([a = by_key.data](i64 j, i64 lane) { return a[j * LANES + lane]; }, by_query,
+                                     [&](i64 j) { return rows[j]; }, count, tile.lanes, true);
                     };
-                    add_to_keys(tile.scores, d_answers, d_values, p.value_width, d_value);
-                    add_to_keys(d_scores, queries, d_keys, p.width, d_key);
+                    add_to_keys(tile.scores, d_answers, d_value);
+                    add_to_keys(d_scores, queries, d_key);
                 }
                 tile.write_across(d_queries_t, p.width, state[2], d_query);
             }

@@ -12,6 +12,7 @@ from sapwood.plan import RangeMask
 
 # The backward pass keeps one copy of the keys' gradients for each thread that shares a key head.
 _MAX_SPLITS = 8
+_LINE = 16  # their rows are padded to whole cache lines
 
 
 def cpu_attention(
@@ -58,8 +59,8 @@ class _Attention(torch.autograd.Function):
         threads = torch.get_num_threads()
         splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)
         d_query, expected = torch.empty_like(query), torch.empty_like(log_total)
-        d_key, d_value = key.new_zeros(splits, *key.shape), value.new_zeros(splits, *value.shape)
+        d_key, d_value = (x.new_zeros(splits, *x.shape[:2], x.shape[2] + -x.shape[2] % _LINE) for x in (key, value))
         given = *_problem(query, key, value, ctx.settings), output, log_total, d_output.contiguous(), splits
         call("attention_backward", torch.float32, *given, d_query, d_key, d_value, expected)
         d_sinks = None if sinks is None else -((sinks - log_total).exp() * expected).sum(0)
-        return d_query, d_key.sum(0), d_value.sum(0), d_sinks, None
+        return d_query, d_key[..., : key.shape[2]].sum(0), d_value[..., : value.shape[2]].sum(0), d_sinks, None

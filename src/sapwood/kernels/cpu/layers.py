@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu.library import call
 from sapwood.kernels.linear import Weight
-from sapwood.kernels.products import product
+from sapwood.kernels.products import add_product, product
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -59,7 +59,9 @@ class _GatedMLP(torch.autograd.Function):
         (gate, up, down), (x, d_gates, d_ups) = ctx.weights, ctx.saved_tensors
         inner = product(d_y, down.factor)
         call("swiglu_backward", x.dtype, *inner.shape, d_gates, d_ups, inner)
-        d_x = product(d_gates, gate.factor).add_(product(d_ups, up.factor)) if ctx.needs_input_grad[0] else None
+        d_x = None
+        if ctx.needs_input_grad[0]:
+            add_product(d_x := product(d_gates, gate.factor), d_ups, up.factor)
         return d_x, gate.gradient(d_gates, x), up.gradient(d_ups, x), down.gradient(d_y, inner), None
 
 

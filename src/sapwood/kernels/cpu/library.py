@@ -52,6 +52,11 @@ def takes(*tensors: Tensor) -> bool:
     return all(x.is_cpu and x.dtype in _SUFFIXES and x.numel() for x in tensors) and library() is not None
 
 
+def has(name: str, dtype: torch.dtype) -> bool:
+    """Some kernels are built only for some processors."""
+    return hasattr(library(), f"{name}_{_SUFFIXES[dtype]}")
+
+
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
     """Runs the kernel's variant for `dtype`. It also gets torch's number of threads, as its first argument."""
     halves = (x.dtype for x in arguments if isinstance(x, Tensor) and x.element_size() == 2)

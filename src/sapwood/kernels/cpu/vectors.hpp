@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #if defined(__AVX512F__)
@@ -15,8 +16,10 @@ constexpr int W = 8;
 #else
 constexpr int W = 4;
 #endif
+constexpr int LINE = 16;  // floats in a cache line
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 using i64 = int64_t;
 using f32 = float;
@@ -52,6 +55,30 @@ INLINE float total(Vec v) {
     for (int lane = 0; lane < W; lane++) sum += v[lane];
     return sum;
 }
+
+// The lanes of one half of a and of b, in turn.
+template <int Half, int... Lane>
+INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (Half * W / 2 + Lane / 2 + Lane % 2 * W)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(Half * W / 2 + Lane / 2 + Lane % 2 * W)...});
+#endif
+}
+
+INLINE void transpose(Vec (&rows)[W]) {
+    constexpr auto lanes = std::make_integer_sequence<int, W>();
+    UNROLLED for (int round = 1; round < W; round *= 2) {
+        Vec zipped[W];
+        UNROLLED for (int i = 0; i < W / 2; i++) {
+            zipped[2 * i] = zip<0>(rows[i], rows[i + W / 2], lanes);
+            zipped[2 * i + 1] = zip<1>(rows[i], rows[i + W / 2], lanes);
+        }
+        UNROLLED for (int i = 0; i < W; i++) rows[i] = zipped[i];
+    }
+}
+
+INLINE i64 parts(i64 size, i64 most) { return (size + most - 1) / most; }
 
 // Calls body(at, n) over [0, size), with n a constant W for all but the last few.
 template <class Body>

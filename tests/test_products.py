@@ -1,0 +1,83 @@
+"""Matrix products against float64, at the edges of the C++ kernel's tiles, blocks and tasks."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from sapwood.kernels import products
+from sapwood.kernels.cpu import library
+
+needs_kernel = pytest.mark.skipif(not library.has("product", torch.float32), reason="no C++ product on this machine")
+sides = st.one_of(st.integers(1, 60), st.sampled_from([96, 191, 193, 289, 577, 1024, 1100]))
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def stored(x, how):
+    if how == "transposed":
+        return x.T.contiguous().T
+    return x.repeat_interleave(2, 1)[:, ::2] if how == "strided" else x
+
+
+layouts = st.sampled_from(["plain", "transposed", "strided"])
+
+
+@needs_kernel
+@given(sides, sides, sides, layouts, layouts, st.booleans(), st.integers(1, 5))
+@example(1100, 1024, 289, "plain", "transposed", False, 3)
+@example(193, 577, 1100, "transposed", "plain", True, 2)
+@example(1, 1, 1, "transposed", "transposed", True, 5)
+def test_kernel_gives_whole_numbers_exactly_and_writes_nothing_else(rows, inner, columns, left, right, add, count):
+    torch.manual_seed(0)
+    a, b = torch.randint(-9, 10, (rows, inner)).float(), torch.randint(-9, 10, (inner, columns)).float()
+    memory = torch.randint(-9, 10, (rows + 2, columns)).float()
+    want = memory.double()
+    want[1:-1] = a.double() @ b.double() + want[1:-1] * add
+    with threads(count):
+        products._cpu_product(stored(a, left), stored(b, right), memory[1:-1], add)
+    assert torch.equal(memory.double(), want)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("layout", [("plain", "plain"), ("plain", "transposed"), ("transposed", "plain")])
+@pytest.mark.parametrize("total_layout", ["plain", "transposed"])
+def test_product_and_add_product(monkeypatch, compiled, layout, total_layout):
+    if not compiled:
+        monkeypatch.setattr(library, "library", lambda: None)
+    torch.manual_seed(0)
+    a, b, total = torch.randn(301, 257), torch.randn(257, 230), stored(torch.randn(301, 230), total_layout)
+    a, b = map(stored, (a, b), layout)
+    want = a.double() @ b.double()
+    torch.testing.assert_close(products.product(a, b), want.float(), rtol=1e-5, atol=1e-4)
+    want += total
+    products.add_product(total, a, b)
+    torch.testing.assert_close(total, want.float(), rtol=1e-5, atol=1e-4)
+
+
+@needs_kernel
+def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_threads():
+    torch.manual_seed(0)
+    x, weight = torch.randn(203, 700), torch.randn(333, 700)
+    with threads(1):
+        alone = products.product(x[40:61], weight.T)
+    x[39], x[61] = torch.nan, torch.inf
+    with threads(3):
+        assert torch.equal(products.product(x, weight.T)[40:61], alone)
+
+
+@pytest.mark.parametrize("shapes", [((200, 200), (201, 200), (200, 200)), ((200, 200), (200, 200), (200, 199))])
+def test_shapes_that_do_not_fit_are_refused(shapes):
+    a, b, total = map(torch.ones, shapes)
+    with pytest.raises((ValueError, RuntimeError), match=r"200|199"):
+        products.add_product(total, a, b)
