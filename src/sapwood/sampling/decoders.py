@@ -1,6 +1,7 @@
 """Next-token logits for a shrinking batch of rows. Row `r` continues prompt `r // n`."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sapwood.kernels import gpu
 from sapwood.kernels.attention import probabilities
 from sapwood.policies.attention import TreeAttend
 from sapwood.policies.continuation import Continuation
@@ -22,6 +24,8 @@ _PREFILL_FACTOR = 4
 # Rows decoded together. More are taken in turn, which changes no draw.
 _ROWS_AT_ONCE = 512
 _CPU_CACHE_BYTES = 4 << 30
+# A row's cache doubles, but by no more tokens than this: `prompts_at_once` leaves room only for the responses.
+_MOST_GROWTH = 256
 
 
 class Decoder(Protocol):
@@ -97,10 +101,10 @@ class TreeDecoder:
         send = self._policy.send
         if len(kept) < len(self._rows):
             self._rows = self._rows[kept]
-            self._own = {name: states.index_select(1, send(kept)) for name, states in self._own.items()}
+            _keep(self._own, send(kept))
             if len(live := np.unique(self._rows // self._n)) < len(self._live):
-                places, self._live = send(np.searchsorted(self._live, live)), live
-                self._shared = {name: states.index_select(1, places) for name, states in self._shared.items()}
+                _keep(self._shared, send(np.searchsorted(self._live, live)))
+                self._live = live
         prompts = self._rows // self._n
         slots = np.searchsorted(self._live, prompts) * self._n + self._rows % self._n
         self._slots = None if len(slots) == len(self._live) * self._n else send(slots)
@@ -125,15 +129,17 @@ class TreeDecoder:
         new = new.transpose(0, 1).to(self._dtype(new))
         states = self._own.get(name, new[:, :, None][:, :, :0])
         if states.shape[2] == self._step:
-            states = self._own[name] = nn.functional.pad(states, (0, 0, 0, max(self._step, 8)))
+            grown = new.new_empty(*new.shape[:2], self._step + min(max(self._step, 8), _MOST_GROWTH), new.shape[2])
+            grown[:, :, : self._step] = states
+            states = self._own[name] = grown
         states[:, :, self._step] = new
         return states[:, :, : self._step + 1]
 
-    def _with_prompts(self, x: Tensor, shared: Tensor) -> Tensor:
+    def _with_prompts(self, x: Tensor, shared: Tensor, times: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Each row of `x` [K, rows, G, a] times its own prompt's matrix in `shared` [K, prompts, a, b]."""
         if self._slots is not None:
             x = x.new_zeros(len(x), len(self._live) * self._n, *x.shape[2:]).index_copy_(1, self._slots, x)
-        product = (x.reshape(*shared.shape[:2], -1, x.shape[-1]) @ shared).view(*x.shape[:3], -1)
+        product = times(x.reshape(*shared.shape[:2], -1, x.shape[-1]), shared).view(*x.shape[:3], -1)
         return product if self._slots is None else product.index_select(1, self._slots)
 
     def _attend(
@@ -150,9 +156,9 @@ class TreeDecoder:
     ) -> Tensor:
         keys, values = self._append((layer, "key"), key), self._append((layer, "value"), value)
         with torch.autocast(query.device.type, enabled=False):
-            query = (query * scale).to(keys.dtype).unflatten(1, (len(keys), -1)).transpose(0, 1)
-            scores = torch.cat([self._with_prompts(query, self._shared[layer, "key"].mT), query @ keys.mT], -1)
-            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+            query = query.to(keys.dtype).unflatten(1, (len(keys), -1)).transpose(0, 1)
+            with_prompts = self._with_prompts(query, self._shared[layer, "key"].mT, _wide_product)
+            scores = torch.cat([with_prompts, _wide_product(query, keys.mT)], -1).mul_(scale)
             if soft_cap is not None:
                 scores.div_(soft_cap).tanh_().mul_(soft_cap)
             longest = self._padding.shape[-1]
@@ -160,9 +166,31 @@ class TreeDecoder:
             if window is not None:
                 scores[..., :-window] = -torch.inf
             weights = probabilities(scores, sinks).to(values.dtype)
-            output = self._with_prompts(weights[..., :longest], self._shared[layer, "value"])
+            output = self._with_prompts(weights[..., :longest], self._shared[layer, "value"], torch.matmul)
             output += weights[..., longest:] @ values
         return output.transpose(0, 1).flatten(1, 2).to(value.dtype)
+
+
+def _keep(cache: dict[Any, Tensor], places: Tensor) -> None:
+    """One entry at a time, so that the old cache and the new are never both whole."""
+    for name in cache:
+        cache[name] = cache[name].index_select(1, places)
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """[K, B, m, n] from [K, B, m, D] and [K, B, D, n], never rounded to half precision.
+
+    Some models' scores reach the thousands, where bf16 is off by whole units and fp16 soon overflows.
+    """
+    wide = torch.promote_types(a.dtype, torch.float32)
+    if a.dtype != wide and _widens_products(a):
+        return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=wide).unflatten(0, a.shape[:2])
+    return a.to(wide) @ b.to(wide)
+
+
+def _widens_products(x: Tensor) -> bool:
+    """Whether torch gives fp32 results of half-precision factors there, which spares an fp32 copy of the keys."""
+    return x.is_cuda and gpu.takes(x)
 
 
 class RowDecoder:
