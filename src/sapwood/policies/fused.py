@@ -23,10 +23,13 @@ from sapwood.kernels.cpu.library import takes
 from sapwood.kernels.head import Head
 from sapwood.kernels.linear import Weight, embedding, linear
 from sapwood.policies.patching import replaced
+from sapwood.policies.stand_in import stand_in
 
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
 # Finding the last layer's read positions costs two copies, which a few spared rows would not repay.
 _READ_SHARE_TO_TRIM = 0.9
+# torch's grouped product refuses matrices whose rows are not a multiple of this many bytes.
+_GROUPED_ALIGNMENT = 16
 
 
 class FusedLayers:
@@ -67,6 +70,15 @@ class FusedLayers:
             return head
         return replace(head, prepared=self._weight(head.weight, head.dtype or head.weight.dtype))
 
+    def covers_on_gpu(self, block: nn.Module, device: torch.device) -> bool:
+        """Whether the block is like Llama's throughout, and GPU kernels take its norms and its MLP."""
+        if not _same_code(type(block).forward, llama.LlamaDecoderLayer.forward):
+            return False
+        parts = [block.get_submodule("mlp"), *(x for x in block.modules() if list(x.parameters(recurse=False)))]
+        if not all("forward" not in vars(part) and self._faster(part) for part in parts):
+            return False
+        return gpu.takes(torch.empty(1, device=device)) and all(gpu.verdicts.values())
+
     def _faster(self, module: nn.Module) -> Callable[..., Tensor] | None:
         if type(module) is nn.Linear:
             return self._linear
@@ -77,7 +89,7 @@ class FusedLayers:
         if _same_code(type(module).forward, llama.LlamaMLP.forward) and type(module.act_fn) in _SILU:
             bare = all(map(_is_bare, (module.gate_proj, module.up_proj, module.down_proj)))
             return self._mlp if bare and not _has_hooks(module.act_fn) else None
-        return None
+        return self._experts if _is_grouped(module) else None
 
     def _last_mlp(self) -> Any:
         """Nothing mixes tokens after it, so it is needed only where the output is read."""
@@ -118,6 +130,15 @@ class FusedLayers:
             return embedding(ids, module.weight, module.padding_idx)
         return nn.Embedding.forward(module, ids)
 
+    def _experts(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+        """transformers' grouped product ignores autocast and runs in the weights' dtype: fp32, if they learn."""
+        weights: dict[str, Tensor | None] = dict(module._parameters)
+        for name, weight in module._parameters.items():
+            if weight is not None and (dtype := _grouped_dtype(weight)):
+                weights[name] = stand_in(self._weight(weight, dtype).factor, weight)
+        with replaced(module, "_parameters", weights):
+            return type(module).forward(module, *args, **kwargs)
+
     def _mlp(self, module: Any, x: Tensor) -> Tensor:
         dtype = _product_dtype(x, module.gate_proj.weight)
         if dtype is not None and gpu.takes(x):
@@ -155,6 +176,29 @@ def _instructions(code: Any) -> tuple[Any, ...]:
 
 def _is_bare(layer: Any) -> bool:
     return type(layer) is nn.Linear and layer.bias is None and not _has_hooks(layer)
+
+
+def _is_grouped(module: nn.Module) -> bool:
+    """Whether it is a layer's experts, which transformers may multiply in one grouped product."""
+    implementation = getattr(vars(module).get("config"), "_experts_implementation", None)
+    return "is_transposed" in vars(module) and implementation in ("auto", "grouped_mm")
+
+
+def _grouped_dtype(weight: Tensor) -> torch.dtype | None:
+    """What to round the experts' [E, a, b] matrices to. None leaves a weight as it is."""
+    kind = weight.device.type
+    if (
+        weight.ndim != 3
+        or weight.dtype != torch.float32
+        or not (_rounds_experts(kind) and torch.is_autocast_enabled(kind))
+    ):
+        return None
+    dtype = torch.get_autocast_dtype(kind)
+    return None if any(width * dtype.itemsize % _GROUPED_ALIGNMENT for width in weight.shape[1:]) else dtype
+
+
+def _rounds_experts(device_type: str) -> bool:
+    return device_type == "cuda"
 
 
 def _has_hooks(layer: Any) -> bool:
