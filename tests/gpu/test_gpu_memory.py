@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 import sapwood as sw
 from sapwood.policies import Policy, memory
+from sapwood.policies.fused import FusedLayers
+from sapwood.policies.traits import HeadForm, Traits
 
 GIB = 1 << 30
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -49,6 +51,23 @@ def test_the_estimate_covers_what_transformers_own_layers_keep(family, precision
     assert measured <= memory.bytes_per_token(policy) <= 2.5 * measured
 
 
+def test_the_estimate_is_lower_for_fused_layers_and_covers_them(device, monkeypatch):
+    policy = tiny_policy(tiny_model(**SIZES | FAMILIES["qwen3"], num_hidden_layers=4), device, "bf16")
+    measured = (kept_for_the_way_back(policy, 2) - kept_for_the_way_back(policy, 1)) / 32
+    estimate, edges = memory.bytes_per_token(policy), memory._edges(policy.blocks()[0], 0)
+    assert measured <= 3 * edges * 4 < estimate
+    monkeypatch.setenv("SAPWOOD_GPU_KERNELS", "0")
+    assert memory.bytes_per_token(policy) == estimate + 2 * edges * 5
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("qwen3", {"hidden_act": "gelu"}), ("qwen3_moe", FAMILIES["qwen3_moe"]), ("gpt2", {})]
+)
+def test_layers_that_are_not_fused_throughout_keep_the_higher_estimate(device, family, settings):
+    policy = tiny_policy(tiny_model(family, **settings), device, "bf16")
+    assert {memory._bytes_kept(policy, block) for block in policy.blocks()} == {5}
+
+
 @pytest.fixture
 def policy():
     """Of Qwen3-1.7B's shape, with no memory behind it."""
@@ -72,6 +91,12 @@ def test_more_tokens_fit_in_more_memory_and_with_checkpointing(policy):
     assert fitting[2] * memory.bytes_per_token(policy) + memory.bytes_to_come(policy) < 72 * GIB
     policy.activation_checkpointing = True
     assert memory.tokens_that_fit(policy, 32 * GIB) >= 3 * fitting[1]
+
+
+def test_a_group_of_eight_long_responses_fits_one_pass_on_80_gb(policy, monkeypatch):
+    monkeypatch.setattr("sapwood.kernels.gpu._architecture", lambda device: 90)
+    policy.fused, policy.traits = FusedLayers(policy.model), Traits(HeadForm("fused", 151_936), fused=True)
+    assert memory.tokens_that_fit(policy, 72 * GIB) >= 1024 + 8 * 1023
 
 
 def test_models_with_unusual_configurations_or_none():

@@ -141,6 +141,5 @@ class _Steps:
 
     def _release(self) -> None:
         held, _ = self._held.pop(), self._prefixes.pop()
-        if held["hidden"].requires_grad and held["hidden"].grad is None:
-            held["hidden"].grad = torch.zeros_like(held["hidden"])  # the way back must start at the last layer
+        held.reach("hidden")  # the way back must start at the last layer
         held.backward()

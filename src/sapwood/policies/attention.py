@@ -35,17 +35,17 @@ class Attend(Protocol):
 
 
 class TreeAttend:
-    """Attention within one pass. With `record`, `states` keeps every layer's keys and values."""
+    """Attention within one pass. With `record`, `states` keeps every layer's keys and values of its own tokens."""
 
     def __init__(self, mask: RangeMask, prefix: Prefix | None = None, record: bool = False) -> None:
         self._mask, self._prefix, self._record = mask, prefix, record
         self.states: dict[Hashable, Tensor] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
-        if self._prefix is not None:
-            key, value = self._prefix.extend((layer, "key"), key), self._prefix.extend((layer, "value"), value)
         if self._record:
             self.states |= {(layer, "key"): key, (layer, "value"): value}
+        if self._prefix is not None:
+            key, value = self._prefix.extend((layer, "key"), key), self._prefix.extend((layer, "value"), value)
         return range_attention(query, key, value, self._mask, **settings)
 
     def take_states(self) -> dict[Hashable, Tensor]:

@@ -156,7 +156,7 @@ class _Trial:
             attend, read = self._chain(start, stop, prefix), np.arange(stop - start)
             output = policy.run({name: policy.send(x) for name, x in inputs.items()}, attend, read)
             _require_close(policy.logits(output, read), self._logits[0, start:stop])
-            prefix = Prefix(attend.take_states())
+            prefix = Prefix(attend.take_states(), prefix)
 
     def compare_cache(self) -> None:
         policy = self._policy

@@ -111,7 +111,7 @@ class LanguagePolicy(Policy):
         attend = TreeAttend(work.mask, prefix, record=True)
         with self.autocast():
             hidden = self.compute(work, batch, attend, work.read()).hidden
-        return Prefix(attend.take_states() | {"hidden": hidden if prefix is None else prefix.extend("hidden", hidden)})
+        return Prefix(attend.take_states() | {"hidden": hidden}, prefix)
 
     def head(self) -> Head:
         if self.traits.head.path != "fused":

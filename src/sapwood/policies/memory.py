@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sapwood.distributed.access import free_bytes, is_sharded, local, sharding_of
+from sapwood.plan.forest import HELD_PASSES
 from sapwood.policies.base import Policy
 
 # On a CPU, matrix products gain nothing from more, and the activations stay small beside the optimiser's state.
@@ -20,8 +21,8 @@ _SHARE_OF_FREE, _FROZEN_SHARE_OF_FREE = 0.85, 0.125
 # A chunk of logits, and the workspaces of cuBLAS and NCCL.
 _SCRATCH = 2 << 30
 # What a layer keeps for the way back, for each input and output of its matrices, by the size of the compute dtype.
-# They hold for transformers' own layers, which keep about twice as much as the fused ones.
-_BYTES_KEPT = {2: 5, 4: 8}
+# The first are for transformers' own layers, and the second for those that the GPU's kernels take.
+_BYTES_KEPT, _FUSED_BYTES_KEPT = {2: 5, 4: 8}, {2: 3, 4: 8}
 _PATCHES_PER_TOKEN = 4
 
 
@@ -37,8 +38,8 @@ def prefill_tokens(policy: Policy) -> int:
 def tokens_that_fit(policy: Policy, free: int) -> int:
     share, most = (_SHARE_OF_FREE, _MOST_TOKENS) if policy.trainable() else (_FROZEN_SHARE_OF_FREE, _MOST_FROZEN_TOKENS)
     tokens = max(_FEWEST_TOKENS, min(most, int(share * (free - bytes_to_come(policy)) / bytes_per_token(policy))))
-    # Its three leading bits, so that a little more or less free memory seldom changes how a batch is cut.
-    return tokens - tokens % (1 << tokens.bit_length() - 3)
+    # Its four leading bits, so that a little more or less free memory seldom changes how a batch is cut.
+    return tokens - tokens % (1 << tokens.bit_length() - 4)
 
 
 def bytes_to_come(policy: Policy) -> int:
@@ -66,7 +67,7 @@ def bytes_per_token(policy: Policy) -> int:
     config = config.get_text_config() if hasattr(config, "get_text_config") else None
     blocks = policy.blocks() or [policy.model]
     experts = max(_setting(config, name) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
-    kept = [_BYTES_KEPT[size] * _edges(x, experts) * (_PATCHES_PER_TOKEN if x in visual else 1) for x in blocks]
+    kept = [_bytes_kept(policy, x) * _edges(x, experts) * (_PATCHES_PER_TOKEN if x in visual else 1) for x in blocks]
     width = _setting(config, "hidden_size")
     if not policy.trainable():
         total = max(kept)
@@ -77,12 +78,19 @@ def bytes_per_token(policy: Policy) -> int:
     if policy.layout == "rows":
         total *= 2  # recurrent layers and eager attention keep more than their matrices tell
     elif heads := _setting(config, "num_attention_heads"):
-        # A held prefix's keys and values, their fp32 copies and those copies' gradients.
+        # Held keys and values, their fp32 gradients, and the copy from the root on that each held pass keeps.
+        copies = HELD_PASSES if policy.trainable() and not policy.activation_checkpointing else 0
         keys = (_setting(config, "num_key_value_heads") or heads) * (_setting(config, "head_dim") or width // heads)
-        total += 2 * keys * len(blocks) * (size + 8)
+        total += 2 * keys * len(blocks) * (size + 4 + size * copies)
     if (traits := getattr(policy, "traits", None)) and traits.head.path != "fused":
         total += traits.head.vocabulary * 16  # logits, the scored ones among them, and both their gradients
     return max(1, total + 32 * width) * getattr(policy, "positions_per_token", 1)
+
+
+def _bytes_kept(policy: Policy, block: nn.Module) -> int:
+    traits, layers = getattr(policy, "traits", None), getattr(policy, "fused", None)
+    is_fused = traits and traits.fused and layers and layers.covers_on_gpu(block, policy.device)
+    return (_FUSED_BYTES_KEPT if is_fused else _BYTES_KEPT)[_itemsize(policy)]
 
 
 def _itemsize(policy: Policy) -> int:
