@@ -4,7 +4,6 @@ Tokens are tiny beside activations. With the whole batch in hand, every rank der
 and errors from the code that one process runs. Media are large, and go only to the ranks that compute them.
 """
 
-import hashlib
 import pickle
 import re
 from collections import defaultdict
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from sapwood.distributed.ranks import all_gather, rank, together, world_size
 from sapwood.rollouts import Rollouts
+from sapwood.rollouts.digests import media_digest
 
 MEDIA_NAME = "_media_name"  # the column that stands in for `media`: equal where they are equal
 Media = Mapping[str, Tensor]
@@ -52,14 +52,8 @@ class Union:
         return [pickle.loads(part) for part in all_gather(packed)]
 
     def _name(self, column: Sequence[Media | None]) -> list[str | None]:
-        known: dict[tuple, str | None] = {(): None}  # a group's rows hold views of the same memory
-        names = []
-        for media in column:
-            key = tuple((n, x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) for n, x in (media or {}).items())
-            if media and key not in known:
-                known[key] = name = _digest(media)
-                self._media[name] = media
-            names.append(known[key])
+        names = [media_digest(media) if media else None for media in column]
+        self._media |= {name: media for name, media in zip(names, column, strict=True) if name and media}
         return names
 
     def with_media(self, batch: Rollouts, wanted: Sequence[np.ndarray], device: torch.device) -> Rollouts:
@@ -94,14 +88,6 @@ class Union:
             if world_size() > 1 and len(error.args) == 1:
                 error.args = (re.sub(r"\b([Rr]ow) (\d+)\b(?! \(of rank)", own_name, str(error)),)
             raise
-
-
-def _digest(media: Media) -> str:
-    digest = hashlib.sha256()
-    for name, x in sorted(media.items()):
-        digest.update(f"{name} {x.dtype} {x.shape}".encode())
-        digest.update(x.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _exchange(parcels: list[dict[str, Media]], device: torch.device) -> dict[str, Media]:

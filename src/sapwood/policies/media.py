@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,6 +16,7 @@ from sapwood.kernels.upload import upload
 from sapwood.plan import Pass
 from sapwood.policies.vision_families import SHARING, count_features
 from sapwood.rollouts import Rollouts
+from sapwood.rollouts.digests import media_digest
 
 # These have one value per token of the prompt, and say nothing about what an image shows.
 PER_TOKEN = {"mm_token_type_ids", "token_type_ids", "input_ids", "attention_mask"}
@@ -31,18 +31,9 @@ _KINDS: WeakKeyDictionary[Rollouts, np.ndarray] = WeakKeyDictionary()
 def media_kinds(batch: Rollouts) -> np.ndarray:
     """[R] equal numbers for rows with equal images, and 0 for rows with none."""
     if batch not in _KINDS:
-        digests: dict[tuple[Any, ...], bytes] = {}
-
-        def digest(x: Tensor) -> tuple[Any, ...]:
-            # A group's rows usually hold the very same tensor, which is then read once.
-            where = x.device, x.data_ptr(), x.shape, x.stride(), x.dtype
-            if where not in digests:
-                digests[where] = hashlib.sha256(x.cpu().contiguous().view(-1).view(torch.uint8).numpy().data).digest()
-            return x.shape, x.dtype, digests[where]
-
-        numbers: dict[tuple[Any, ...], int] = {(): 0}
-        rows = (sorted(_contents(media).items()) for media in batch.column("media", {}))
-        kinds = [numbers.setdefault(tuple((name, digest(x)) for name, x in row), len(numbers)) for row in rows]
+        numbers: dict[str, int] = {}
+        rows = map(_contents, batch.column("media", {}))
+        kinds = [numbers.setdefault(media_digest(row), len(numbers) + 1) if row else 0 for row in rows]
         _KINDS[batch] = np.array(kinds, dtype=np.int64)
     return _KINDS[batch]
 
