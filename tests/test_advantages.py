@@ -10,6 +10,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from objective_support import batch_of
+from ranks import on_ranks
 
 import sapwood as sw
 from sapwood import advantages, correction, functional
@@ -205,10 +206,8 @@ def test_the_order_of_rows_does_not_matter_and_there_may_be_none(name):
     assert len(STEPS[name](batch[:0])) == 0
 
 
-def on_a_rank(rank, store):
-    batch = episodes(2)
-    alone, kl = {name: step(batch) for name, step in STEPS.items()}, advantages.mean_kl(batch)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def on_a_rank(batch, alone, kl):
+    rank = dist.get_rank()
     for own in (batch[rank::2], batch if rank else batch[:0]):
         for name, step in STEPS.items():
             assert_same_rows(step(own), alone[name][[prompt in own["prompt"] for prompt in alone[name]["prompt"]]])
@@ -221,9 +220,8 @@ def on_a_rank(rank, store):
     normalize = partial(functional.masked_normalize, eps=0, group=dist.group.WORLD)
     assert normalize(torch.tensor([1.0 + 2 * rank])).item() == 2 * rank - 1
     assert normalize(torch.tensor([1.0, 3.0] * rank)).tolist() == [-1, 1] * rank
-    dist.destroy_process_group()
 
 
-def test_dist_3_each_rank_gets_its_share_of_the_result_on_the_union(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(on_a_rank, (tmp_path / "store",), nprocs=2)
+def test_dist_3_each_rank_gets_its_share_of_the_result_on_the_union():
+    batch = episodes(2)
+    on_ranks(2, on_a_rank, batch, {name: step(batch) for name, step in STEPS.items()}, advantages.mean_kl(batch))
