@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 from update_workloads import SHAPES, build
 
@@ -31,13 +32,15 @@ def seconds_of(call, *arguments):
 
 
 def peak_flops(precision):
-    """The best rate of a large square product, through the library that sapwood uses."""
+    """The best rate of a large square product, through torch's library or sapwood's kernel."""
     import torch
 
     from sapwood.kernels.products import product
 
     square = torch.randn(2048, 2048).to(torch.bfloat16 if precision == "bf16" else torch.float32)
-    return 2 * 2048**3 / min(seconds_of(product, square, square) for _ in range(20))
+    out = torch.empty_like(square)
+    ways = (partial(multiply, square, square, out=out) for multiply in (torch.mm, product))
+    return 2 * 2048**3 / min(seconds_of(way) for way in ways for _ in range(10))
 
 
 def needed_flops(rows):
@@ -66,12 +69,17 @@ def measure(args, workload, system):
     update = SYSTEMS[system](MODEL, precision)
     seeds = range(1 + args.repeats)
     batches = [build(workload, seed, shorten=8) if args.new_shapes else build(workload) for seed in seeds]
-    times = [seconds_of(update, rows) for rows in batches][1:]  # the first builds the optimiser's state
+    times, peaks = [], []
+    update(batches[0])  # it builds the optimiser's state
+    for rows in batches[1:]:
+        times.append(seconds_of(update, rows))
+        if system == "sapwood" and not args.memory:  # at once, as a shared machine's speed wanders
+            peaks.append(peak_flops(precision))
     result = {"precision": precision, "s": statistics.median(times)}
     result["GiB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    if system == "sapwood":
+    if peaks:
         rate = statistics.median(needed_flops(rows) / s for rows, s in zip(batches[1:], times, strict=True))
-        result |= {"GFLOP/s": rate / 1e9, "peak GFLOP/s": peak_flops(precision) / 1e9}
+        result |= {"GFLOP/s": rate / 1e9, "peak GFLOP/s": statistics.median(peaks) / 1e9}
     print(json.dumps(result))
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import assert_matches_reference, random_rows, tiny_learner, tiny_model
 
 import sapwood as sw
+from sapwood.kernels import products
 from sapwood.kernels.attention import portable_attention
 from sapwood.kernels.cpu import library
 from sapwood.kernels.cpu.attention import cpu_attention
@@ -207,6 +208,7 @@ def test_the_kernels_are_right_with_narrower_vectors(flag, monkeypatch, tmp_path
     assert narrow is not None
     monkeypatch.setattr(library, "library", lambda: narrow)
     monkeypatch.setattr(library, "_kernel", library._kernel.__wrapped__)
+    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
     model = tiny_model("mistral", sliding_window=50, head_dim=38, intermediate_size=37)
     batch = sw.Rollouts.from_rows(random_rows(2, 8, 60))
     assert_matches_reference(tiny_learner(model, max_tokens=150), batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())

@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support import assert_matches_reference, random_rows, tiny_learner, tiny_model
 
+import sapwood as sw
 from sapwood.kernels import products
 from sapwood.kernels.cpu import library
 
@@ -81,3 +83,11 @@ def test_shapes_that_do_not_fit_are_refused(shapes):
     a, b, total = map(torch.ones, shapes)
     with pytest.raises((ValueError, RuntimeError), match=r"200|199"):
         products.add_product(total, a, b)
+
+
+@needs_kernel
+def test_an_update_through_the_kernel_matches_the_reference(monkeypatch):
+    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)
+    learner, batch = tiny_learner(tiny_model("qwen2"), max_tokens=100), sw.Rollouts.from_rows(random_rows(2, 8, 60))
+    assert_matches_reference(learner, batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())

@@ -26,7 +26,8 @@ _Upstream = Callable[[slice, Scores], tuple[Tensor, Tensor | None]]
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 24}
-_LOGITS_PER_CHUNK_ELSEWHERE = 1 << 28
+# Each chunk reads and writes the weight's whole gradient. This has room for 2,048 positions of Qwen3's vocabulary.
+_LOGITS_PER_CHUNK_ELSEWHERE = 5 << 26
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@
 
 namespace {
 
-constexpr int COLUMNS = W == 8 ? 2 : 4;  // vectors a row of the product's kernel: 6 such rows fill the registers
+constexpr int COLUMNS = W == 8 ? 2 : 4;  // vectors in a row of a product's patch: 6 such rows fill the registers
 constexpr int VECTORS = W == 16 ? 4 : 32 / W, LANES = VECTORS * W, KEYS = 48;
 
 template <int R, int C, class Left, class Result>
-INLINE void product_tile(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add) {
+INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add) {
     Vec sums[R][C];
 #define EACH_SUM UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < C; j++)
     EACH_SUM sums[i][j] = Vec{};
@@ -101,7 +101,7 @@ struct Tile {
     void fetch_for_next_tile() {
         for (i64 stop = std::min<i64>(LANES, fetched + 4 / arrays.size()); fetched < stop; fetched++)
             for (auto [data, width] : arrays)
-                for (i64 at = 0; at < width; at += LINE) __builtin_prefetch(data + next_row[fetched] * width + at, 0, 2);
+                for (i64 at = 0; at < width; at += LINE) fetch_line(data + next_row[fetched] * width + at);
     }
 
     // c(row) = the sum over k of a(row, k) * b[k], or += with `add`. Rows of c are as wide as those of b.
@@ -110,14 +110,15 @@ struct Tile {
         auto columns = [&](auto vectors, i64 at) __attribute__((always_inline)) {
             i64 row = 0;
             for (; rows - row >= 6; row += 6, fetch_for_next_tile())
-                product_tile<6, vectors>(a, b.data, b.width, c, row, at, inner, add);
-            for (; rows - row >= 2; row += 2) product_tile<2, vectors>(a, b.data, b.width, c, row, at, inner, add);
-            if (row < rows) product_tile<1, vectors>(a, b.data, b.width, c, row, at, inner, add);
+                product_patch<6, vectors>(a, b.data, b.width, c, row, at, inner, add);
+            for (; rows - row >= 2; row += 2) product_patch<2, vectors>(a, b.data, b.width, c, row, at, inner, add);
+            if (row < rows) product_patch<1, vectors>(a, b.data, b.width, c, row, at, inner, add);
         };
         i64 at = 0;
         for (; b.width - at >= COLUMNS * W; at += COLUMNS * W) columns(std::integral_constant<int, COLUMNS>(), at);
         for (; at < b.width; at += W) columns(std::integral_constant<int, 1>(), at);
     }
+    // Some rows as a product's left factor, and their transpose.
     static auto along(const f32* const* rows) { return [rows](i64 j, i64 d) { return rows[j][d]; }; }
     static auto across(const f32* const* rows) { return [rows](i64 d, i64 j) { return rows[j][d]; }; }
 

@@ -1,7 +1,8 @@
 // Matrix products in fp32, for the shapes of a transformer's layers.
 //
-// Their operands come from main memory and are used only a few hundred times, so BLAS spends a sixth of its time
-// waiting for them. Here the innermost loop asks, a cache line at a time, for all that will be needed next.
+// Their operands come from main memory and are used only a few hundred times, so a product easily spends
+// a sixth of its time waiting for them. Here the innermost loop asks, a cache line at a time, for all that will be
+// needed next.
 // The order of each sum depends on the inner size and the operands' layout alone, not on rows or threads.
 #include <atomic>
 
@@ -59,7 +60,7 @@ __attribute__((noinline)) void tile(const f32* a, i64 a_down, const f32* panel, 
         i64 lines = std::min({fetch->share, fetch->left, depth / STEPS_PER_FETCH});
         fetch->left -= lines, depth -= lines * STEPS_PER_FETCH;
         for (; lines; lines--) {
-            __builtin_prefetch(fetch->run + fetch->at, 0, 2);
+            fetch_line(fetch->run + fetch->at);
             if ((fetch->at += LINE) >= fetch->length) fetch->at = 0, fetch->run += fetch->step;
             UNROLLED for (int i = 0; i < STEPS_PER_FETCH; i++) step();
         }
@@ -72,14 +73,15 @@ __attribute__((noinline)) void tile(const f32* a, i64 a_down, const f32* panel, 
 // Copies a view into panels [columns / Width, rows, Width]. Past the view's edge they hold zeros.
 template <int Width>
 void pack(View from, f32* panels) {
-    auto place = [&](i64 row, i64 column) { return panels + (column / Width * from.rows + row) * Width + column % Width; };
+    auto place = [&](i64 i, i64 j) { return panels + (j / Width * from.rows + i) * Width + j % Width; };
     i64 whole_columns = from.columns / W * W, whole_rows = from.across == 1 ? from.rows : from.rows / W * W;
     if (from.across == 1) {
         for (i64 row = 0; row < from.rows; row++)
-            for (i64 first = 0; first < whole_columns; first += Width)
+            for (i64 first = 0; first < whole_columns; first += Width) {
+                const f32* source = from.data + row * from.down + first;
                 UNROLLED for (int j = 0; j < Width; j += W)
-                    if (first + j < whole_columns)
-                        store(panels + first * from.rows + row * Width + j, load(from.data + row * from.down + first + j, W), W);
+                    if (first + j < whole_columns) store(place(row, first) + j, load(source + j, W), W);
+            }
     } else {
         for (i64 column = 0; column < whole_columns; column += W)
             for (i64 row = 0; row < whole_rows; row += W) {
@@ -173,8 +175,8 @@ void run(const Grid& grid, i64 task, f32* c, bool add, Workspace& space, const f
         Ahead ahead;
         if (next_b.data != b.data) ahead.b = Fetch(next_b, panels * parts(a.rows, TILE_ROWS));
         for (i64 row = 0; row < a.rows; row += step) {
-            View next = row + step < a.rows ? a.part(row + step, 0, step, a.columns) : next_a.part(0, 0, step, grid.depth);
-            ahead.a = Fetch(next, panels * step / TILE_ROWS);
+            View rest = row + step < a.rows ? a.part(row + step, 0, step, grid.depth) : next_a;
+            ahead.a = Fetch(rest.part(0, 0, step, grid.depth), panels * step / TILE_ROWS);
             strip_times_block(a.part(row, 0, step, a.columns), b.columns, c + row * grid.b.columns, grid.b.columns,
                               add || at, space, ahead);
         }

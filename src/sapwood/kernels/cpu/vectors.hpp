@@ -78,6 +78,8 @@ INLINE void transpose(Vec (&rows)[W]) {
     }
 }
 
+INLINE void fetch_line(const f32* at) { __builtin_prefetch(at, 0, 2); }  // into the second-level cache
+
 INLINE i64 parts(i64 size, i64 most) { return (size + most - 1) / most; }
 
 // Calls body(at, n) over [0, size), with n a constant W for all but the last few.
