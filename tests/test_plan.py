@@ -1,7 +1,5 @@
 """The planner, against the rows that it was given."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -48,9 +46,7 @@ def test_every_scored_token_sees_exactly_what_precedes_it(rows, layout, max_toke
 
 @given(forests, st.sampled_from([1, 5, 15]))
 def test_holding_prefixes_computes_no_token_twice(rows, max_tokens):
-    with mock.patch("sapwood.plan.forest.HELD_PASSES", len(rows)):  # room for the deepest nesting of these rows
-        _, passes = plan(rows, "tree", max_tokens, hold=True)
-    assert sum(work.size for work in passes) <= tree_nodes(rows)
+    assert sum(work.size for work in plan(rows, "tree", max_tokens, hold=True)[1]) <= tree_nodes(rows)
 
 
 def test_passes_are_cut_between_groups():
@@ -71,24 +67,3 @@ def test_a_comb_of_thousands_of_branches_is_planned(hold):
     rows = [{"prompt": [1] * length, "response": [2, 2]} for length in range(1, 1500)]
     _, passes = plan(rows, "tree", 8, hold=hold)
     assert sum(len(work.scored) for work, _ in walk(passes)) == 2 * len(rows)
-
-
-def held_tokens(passes):
-    """The most tokens whose keys nested holds keep at once. Each keeps them from the root on."""
-    return max((len(work.mask.end) + held_tokens(work.children) for work in passes if work.children), default=0)
-
-
-def test_nested_holds_keep_at_most_four_passes_of_keys():
-    rows = [{"prompt": [1] * (100 + turn), "response": [2] * 60} for turn in range(0, 90, 3)]
-    _, passes = plan(rows, "tree", 256, hold=True)
-    assert 3 * 256 < held_tokens(passes) <= 4 * 256
-
-
-def test_a_system_prompt_groups_and_turns_are_each_computed_once():
-    rows = [
-        {"prompt": [0] * 150 + [group] * 30 + [member] * 30 + [turn] * 20, "response": [answer] * 21}
-        for group, member, turn, answer in np.ndindex(2, 2, 2, 4)
-    ]
-    _, passes = plan(rows, "tree", 256, hold=True)
-    assert held_tokens(passes) == 150 + 180 + 210 + 230
-    assert sum(work.size for work in passes) == 150 + 2 * 30 + 4 * 30 + 8 * 20 + 32 * 20

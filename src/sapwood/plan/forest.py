@@ -15,8 +15,6 @@ import numpy as np
 # Holding a prefix costs a pass of its own, so it must save at least this share of a full one.
 _WORTH_HOLDING = 1 / 16
 _MAX_NESTED_HOLDS = 32
-#: Attention keeps a held pass's keys and values from the root on. Those of nested holds may fill this many passes.
-HELD_PASSES = 4
 
 
 @dataclass
@@ -52,10 +50,9 @@ class Forest:
 
     def cut(self, max_tokens: int, hold: bool) -> list[Cut]:
         """Passes of at most `max_tokens` tokens, held ones included, unless a single row is longer."""
-        room = HELD_PASSES * max(max_tokens, int(self.lengths.max(initial=0)))
-        return self._cut(0, len(self.order), 0, max_tokens, _MAX_NESTED_HOLDS if hold else 0, room)
+        return self._cut(0, len(self.order), 0, max_tokens, _MAX_NESTED_HOLDS if hold else 0)
 
-    def _cut(self, first: int, last: int, start: int, max_tokens: int, holds_left: int, room: int) -> list[Cut]:
+    def _cut(self, first: int, last: int, start: int, max_tokens: int, holds_left: int) -> list[Cut]:
         cuts: list[Cut] = []
         filling: Cut | None = None
         used = 0
@@ -67,9 +64,8 @@ class Forest:
                 common = int(self.shared[low + 1 : high].min())
                 passes = min(high - low, -(-(size - common) // max(max_tokens - common, 1)))
                 worth = 0 if self._kinds[low] else _WORTH_HOLDING * max_tokens
-                if holds_left and common <= room and (common - start) * (passes - 1) > worth:
-                    children = self._cut(low, high, common, max_tokens, holds_left - 1, room - common)
-                    cuts.append(Cut([low], start, common, children))
+                if holds_left and (common - start) * (passes - 1) > worth:
+                    cuts.append(Cut([low], start, common, self._cut(low, high, common, max_tokens, holds_left - 1)))
                 else:
                     subtrees += list(self._branches(low, high, common))[::-1]
                 continue

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from sapwood.kernels.attention import range_attention
@@ -39,14 +40,24 @@ class TreeAttend:
 
     def __init__(self, mask: RangeMask, prefix: Prefix | None = None, record: bool = False) -> None:
         self._mask, self._prefix, self._record = mask, prefix, record
+        self._nested = record and prefix is not None
         self.states: dict[Hashable, Tensor] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         if self._record:
             self.states |= {(layer, "key"): key, (layer, "value"): value}
-        if self._prefix is not None:
-            key, value = self._prefix.extend((layer, "key"), key), self._prefix.extend((layer, "value"), value)
-        return range_attention(query, key, value, self._mask, **settings)
+        mask, prefix = self._mask, self._prefix
+        if prefix is None:
+            return range_attention(query, key, value, mask, **settings)
+
+        def after_prefix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = prefix.extend((layer, "key"), key), prefix.extend((layer, "value"), value)
+            return range_attention(query, key, value, mask, **settings)
+
+        if not self._nested:
+            return after_prefix(query, key, value)
+        # Otherwise every level of nested holds would keep a copy of all keys and values from the root on.
+        return checkpoint(after_prefix, query, key, value, use_reentrant=False, preserve_rng_state=False)
 
     def take_states(self) -> dict[Hashable, Tensor]:
         """Ends the recording: activation checkpointing calls the layers again on the way back."""

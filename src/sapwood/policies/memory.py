@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from sapwood.distributed.access import free_bytes, is_sharded, local, sharding_of
-from sapwood.plan.forest import HELD_PASSES
 from sapwood.policies.base import Policy
 
 # On a CPU, matrix products gain nothing from more, and the activations stay small beside the optimiser's state.
@@ -78,10 +77,9 @@ def bytes_per_token(policy: Policy) -> int:
     if policy.layout == "rows":
         total *= 2  # recurrent layers and eager attention keep more than their matrices tell
     elif heads := _setting(config, "num_attention_heads"):
-        # Held keys and values, their fp32 gradients, and the copy from the root on that each held pass keeps.
-        copies = HELD_PASSES if policy.trainable() and not policy.activation_checkpointing else 0
+        # Held keys and values, their fp32 gradients, and the copy that a pass joins to its own.
         keys = (_setting(config, "num_key_value_heads") or heads) * (_setting(config, "head_dim") or width // heads)
-        total += 2 * keys * len(blocks) * (size + 4 + size * copies)
+        total += 2 * keys * len(blocks) * (2 * size + 4)
     if (traits := getattr(policy, "traits", None)) and traits.head.path != "fused":
         total += traits.head.vocabulary * 16  # logits, the scored ones among them, and both their gradients
     return max(1, total + 32 * width) * getattr(policy, "positions_per_token", 1)
