@@ -11,6 +11,7 @@ from support import assert_matches_reference, random_rows, tiny_learner, tiny_mo
 import sapwood as sw
 from sapwood.kernels import products
 from sapwood.kernels.cpu import library
+from sapwood.kernels.cpu.buffers import empty
 
 needs_kernel = pytest.mark.skipif(not library.has("product", torch.float32), reason="no C++ product on this machine")
 sides = st.one_of(st.integers(1, 60), st.sampled_from([96, 191, 193, 289, 577, 1024, 1100]))
@@ -91,3 +92,13 @@ def test_an_update_through_the_kernel_matches_the_reference(monkeypatch):
     monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)
     learner, batch = tiny_learner(tiny_model("qwen2"), max_tokens=100), sw.Rollouts.from_rows(random_rows(2, 8, 60))
     assert_matches_reference(learner, batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(0, 5), (3, 5), (301, 7, 65)])
+def test_buffers_are_aligned_and_outlive_their_makers(dtype, shape):
+    buffers = [empty(torch.zeros(1, dtype=dtype), *shape).fill_(number) for number in range(4)]
+    for number, buffer in enumerate(buffers):
+        assert torch.equal(buffer, torch.full(shape, number, dtype=dtype))
+        assert (buffer.dtype, buffer.data_ptr() % 64, buffer.is_contiguous()) == (dtype, 0, True)
+        assert buffer.untyped_storage().nbytes() == buffer.nbytes

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sapwood.kernels import gpu
 from sapwood.kernels.cpu.softmax import CpuSoftmax, suits
-from sapwood.kernels.linear import Weight, running_gradient
+from sapwood.kernels.linear import Weight, add_to_gradient
 from sapwood.kernels.products import add_product, product
 from sapwood.kernels.softmax import Shaping, Softmax
 from sapwood.kernels.upload import upload
@@ -25,7 +25,7 @@ Scores = dict[str, Tensor]
 _Upstream = Callable[[slice, Scores], tuple[Tensor, Tensor | None]]
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
-_LOGITS_PER_CHUNK = {"cpu": 1 << 24}
+_LOGITS_PER_CHUNK = {"cpu": 1 << 25}
 # Each chunk reads and writes the weight's whole gradient. This has room for 2,048 positions of Qwen3's vocabulary.
 _LOGITS_PER_CHUNK_ELSEWHERE = 5 << 26
 
@@ -121,8 +121,8 @@ def _sweep(
     in_place = head.prepared is not None and head.prepared.in_place
     d_hidden = torch.empty_like(hidden) if needed[0] else None
     d_weight = d_bias = None
-    if head.weight is not None and needed[1]:
-        d_weight = running_gradient(head.weight) if in_place else torch.zeros_like(head.weight, dtype=wide)
+    if head.weight is not None and needed[1] and not in_place:
+        d_weight = torch.zeros_like(head.weight, dtype=wide)
     if head.shaping.bias is not None and needed[2]:
         d_bias = torch.zeros_like(head.shaping.bias, dtype=wide)
     # One buffer serves every chunk, as fresh pages are dear.
@@ -148,8 +148,10 @@ def _sweep(
                 d_hidden[rows] = d_raw if weight is None else product(d_raw, weight)
             if d_weight is not None:
                 add_product(d_weight, d_raw.T, states)
+            elif head.weight is not None and needed[1]:
+                add_to_gradient(head.weight, d_raw.T, states)
     scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return scores, (d_hidden, None if in_place else d_weight, d_bias)
+    return scores, (d_hidden, d_weight, d_bias)
 
 
 class _Recomputed(torch.autograd.Function):

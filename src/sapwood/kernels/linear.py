@@ -19,13 +19,21 @@ class Weight:
         """What is left to hand to autograd of the parameter's gradient, `d_output.T @ x`."""
         if not self.parameter.requires_grad:
             return None
-        if not self.in_place or (self.parameter.grad is None and x.dtype == self.parameter.dtype):
+        if not self.in_place:
             return product(d_output.T, x)
-        add_product(running_gradient(self.parameter), d_output.T, x)
+        add_to_gradient(self.parameter, d_output.T, x)
         return None
 
 
-def running_gradient(parameter: Tensor) -> Tensor:
+def add_to_gradient(parameter: Tensor, a: Tensor, b: Tensor) -> None:
+    """`parameter.grad += a @ b`. The first product needs no zeros to be added to."""
+    if parameter.grad is None and a.dtype == parameter.dtype and parameter.is_contiguous():
+        parameter.grad = product(a, b)
+    else:
+        add_product(_running_gradient(parameter), a, b)
+
+
+def _running_gradient(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
@@ -67,5 +75,5 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[None, None, None]:
         ids, table, padding_id = ctx.given
         d_y = d_y.reshape(len(ids), -1)
-        running_gradient(table).index_add_(0, ids, d_y if padding_id is None else d_y * (ids != padding_id)[:, None])
+        _running_gradient(table).index_add_(0, ids, d_y if padding_id is None else d_y * (ids != padding_id)[:, None])
         return None, None, None

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels import gpu
+from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call, has, takes
 
 _PLAIN = Tensor, torch.nn.Parameter  # a subclass may keep its numbers elsewhere
@@ -13,9 +14,11 @@ _SHORTEST_SIDE, _FEWEST_MULTIPLICATIONS = 16, 1 << 22
 
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """`a @ b`, without gradient. `out` is a buffer that it may use."""
-    if not _suits_cpu_kernel(a, b):
+    if not _are_plain_on_cpu(a, b):
         return torch.mm(a, b, out=out)
-    out = a.new_empty(len(a), b.shape[1]) if out is None else out
+    out = empty(a, len(a), b.shape[1]) if out is None else out
+    if not _suits_cpu_kernel(a, b):
+        return torch.mm(a.detach(), b.detach(), out=out)
     _cpu_product(a, b, out, add=False)
     return out
 
@@ -34,8 +37,12 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         total += product(a, b)
 
 
+def _are_plain_on_cpu(*tensors: Tensor) -> bool:
+    return all(x.is_cpu and type(x) in _PLAIN for x in tensors)
+
+
 def _suits_cpu_kernel(a: Tensor, b: Tensor) -> bool:
-    if not (a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32 and type(a) in _PLAIN and type(b) in _PLAIN):
+    if not (a.dtype == b.dtype == torch.float32 and _are_plain_on_cpu(a, b)):
         return False
     is_large = min(*a.shape, b.shape[1]) >= _SHORTEST_SIDE and len(a) * b.numel() >= _FEWEST_MULTIPLICATIONS
     return is_large and has("product", torch.float32)

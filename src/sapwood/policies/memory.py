@@ -12,8 +12,9 @@ from torch import nn
 from sapwood.distributed.access import free_bytes, is_sharded, local, sharding_of
 from sapwood.policies.base import Policy
 
-# On a CPU, matrix products gain nothing from more, and the activations stay small beside the optimiser's state.
-_CPU_TOKENS = 2048
+# On a CPU, matrix products gain little from more, and the activations stay within reach of a laptop.
+_CPU_TOKENS = 3072
+_PREFILL_TOKENS = 2048
 # On a GPU they gain nothing past the first. A frozen policy gets less: it does not know of the learning one beside it.
 _MOST_TOKENS, _MOST_FROZEN_TOKENS, _FEWEST_TOKENS = 32768, 8192, 256
 _SHARE_OF_FREE, _FROZEN_SHARE_OF_FREE = 0.85, 0.125
@@ -31,7 +32,7 @@ def default_max_tokens(policy: Policy) -> int:
 
 def prefill_tokens(policy: Policy) -> int:
     """For the sampler's prompts. It is fixed, so that a sample does not depend on what else is on the device."""
-    return 2 * _CPU_TOKENS if policy.device.type == "cuda" else _CPU_TOKENS
+    return 2 * _PREFILL_TOKENS if policy.device.type == "cuda" else _PREFILL_TOKENS
 
 
 def tokens_that_fit(policy: Policy, free: int) -> int:

@@ -6,16 +6,26 @@
 
 namespace {
 
-constexpr int COLUMNS = W == 8 ? 2 : 4;  // vectors in a row of a product's patch: 6 such rows fill the registers
-constexpr int VECTORS = W == 16 ? 4 : 32 / W, LANES = VECTORS * W, KEYS = 48;
+constexpr int ROWS = 6, COLUMNS = W == 8 ? 2 : 4;  // a patch of so many vectors fills the registers
+constexpr int VECTORS = W == 16 ? 4 : 32 / W, LANES = VECTORS * W, KEYS = 96;
 
 template <int R, int C, class Left, class Result>
-INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add) {
+INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add,
+                          const f32* const* soon) {
     Vec sums[R][C];
 #define EACH_SUM UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < C; j++)
     EACH_SUM sums[i][j] = Vec{};
+    auto step = [&](i64 k) __attribute__((always_inline)) {
+        EACH_SUM sums[i][j] += a(row + i, k) * load(b + k * width + column + j * W, W);
+    };
+    i64 k = 0;
+    for (int i = 0; soon && i < R && k + 8 <= inner; i++) {
+        const f32* line = soon[row + i];
+#pragma GCC unroll 1
+        for (i64 stop = k + 8; k < stop; k += 2, line += LINE) __builtin_prefetch(line), step(k), step(k + 1);
+    }
 #pragma GCC unroll 2
-    for (i64 k = 0; k < inner; k++) EACH_SUM sums[i][j] += a(row + i, k) * load(b + k * width + column + j * W, W);
+    for (; k < inner; k++) step(k);
     EACH_SUM {
         f32* to = c(row + i) + column + j * W;
         store(to, add ? sums[i][j] + load(to, W) : sums[i][j], W);
@@ -66,7 +76,7 @@ struct Tile {
     i64 head, lanes, row[LANES], next_row[LANES], fetched;
     Ints token[VECTORS], depth[VECTORS];
     std::vector<int32_t> seen;
-    const f32 *keys[KEYS], *values[KEYS];
+    const f32 *keys[KEYS + ROWS] = {}, *values[KEYS + ROWS] = {};  // the spare ones are only ever fetched
     Matrix queries_t, scores, slopes;
 
     Tile(const Problem& p, std::vector<ByQuery> arrays)
@@ -105,14 +115,17 @@ struct Tile {
     }
 
     // c(row) = the sum over k of a(row, k) * b[k], or += with `add`. Rows of c are as wide as those of b.
+    // The start of soon[row] is fetched while that row is computed.
     template <class Left, class Result>
-    __attribute__((noinline)) void product(Left a, Matrix& b, Result c, i64 rows, i64 inner, bool add) {
+    __attribute__((noinline)) void product(Left a, Matrix& b, Result c, i64 rows, i64 inner, bool add,
+                                           const f32* const* soon = nullptr) {
         auto columns = [&](auto vectors, i64 at) __attribute__((always_inline)) {
             i64 row = 0;
-            for (; rows - row >= 6; row += 6, fetch_for_next_tile())
-                product_patch<6, vectors>(a, b.data, b.width, c, row, at, inner, add);
-            for (; rows - row >= 2; row += 2) product_patch<2, vectors>(a, b.data, b.width, c, row, at, inner, add);
-            if (row < rows) product_patch<1, vectors>(a, b.data, b.width, c, row, at, inner, add);
+            for (; rows - row >= ROWS; row += ROWS, fetch_for_next_tile())
+                product_patch<ROWS, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
+            for (; rows - row >= 2; row += 2)
+                product_patch<2, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
+            if (row < rows) product_patch<1, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
         };
         i64 at = 0;
         for (; b.width - at >= COLUMNS * W; at += COLUMNS * W) columns(std::integral_constant<int, COLUMNS>(), at);
@@ -154,7 +167,7 @@ struct Tile {
         i64 count = std::min<i64>(KEYS, seen.size() - first);
         for (i64 j = 0; j < count; j++)
             keys[j] = p.key + place(first + j) * p.width, values[j] = p.value + place(first + j) * p.value_width;
-        product(along(keys), queries_t, scores.rows(), count, p.width, false);
+        product(along(keys), queries_t, scores.rows(), count, p.width, false, keys + ROWS);
         for (i64 j = 0; j < count && p.soft_cap; j++)
             for (int v = 0; v < VECTORS; v++) {
                 Vec t = 2 * sigmoid(scores.at(j, v) * (2 / p.soft_cap)) - 1;
@@ -241,7 +254,8 @@ void backward(i64 threads, const Problem& p, const f32* output, const f32* log_t
                 }
                 for (i64 first = 0, count; first < (i64)tile.seen.size(); first += count) {
                     count = tile.score(first);
-                    tile.product(Tile::along(tile.values), d_answers_t, d_scores.rows(), count, p.value_width, false);
+                    tile.product(Tile::along(tile.values), d_answers_t, d_scores.rows(), count, p.value_width, false,
+                                 tile.values + ROWS);
                     Vec(*weights)[VECTORS] = tile.scores.vectors(), (*d)[VECTORS] = d_scores.vectors();
                     Vec(*by_lane)[VECTORS] = state.vectors();
                     EACH_SCORE {
@@ -255,7 +269,7 @@ void backward(i64 threads, const Problem& p, const f32* output, const f32* log_t
                         for (i64 j = 0; j < count; j++)
                             rows[j] = sums + (split * p.keys * p.key_heads + tile.place(first + j)) * by_query.width;
                         tile.product([a = by_key.data](i64 j, i64 lane) { return a[j * LANES + lane]; }, by_query,
-                                     [&](i64 j) { return rows[j]; }, count, tile.lanes, true);
+                                     [&](i64 j) { return rows[j]; }, count, tile.lanes, true, rows);
                     };
                     add_to_keys(tile.scores, d_answers, d_value);
                     add_to_keys(d_scores, queries, d_key);

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call
 from sapwood.plan import RangeMask
 
@@ -46,7 +47,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, settings: tuple[Any, ...]
     ) -> Tensor:
-        output, log_total = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
+        output, log_total = empty(query, *query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
         sinks = None if sinks is None else sinks.view(query.shape[1])
         call("attention", torch.float32, *_problem(query, key, value, settings), sinks, output, log_total)
         ctx.save_for_backward(query, key, value, sinks, output, log_total)
@@ -58,8 +59,10 @@ class _Attention(torch.autograd.Function):
         query, key, value, sinks, output, log_total = ctx.saved_tensors
         threads = torch.get_num_threads()
         splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)
-        d_query, expected = torch.empty_like(query), torch.empty_like(log_total)
-        d_key, d_value = (x.new_zeros(splits, *x.shape[:2], x.shape[2] + -x.shape[2] % _LINE) for x in (key, value))
+        d_query, expected = empty(query, *query.shape), torch.empty_like(log_total)
+        d_key, d_value = (
+            empty(x, splits, *x.shape[:2], x.shape[2] + -x.shape[2] % _LINE).zero_() for x in (key, value)
+        )
         given = *_problem(query, key, value, ctx.settings), output, log_total, d_output.contiguous(), splits
         call("attention_backward", torch.float32, *given, d_query, d_key, d_value, expected)
         d_sinks = None if sinks is None else -((sinks - log_total).exp() * expected).sum(0)

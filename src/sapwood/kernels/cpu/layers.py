@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call
 from sapwood.kernels.linear import Weight
 from sapwood.kernels.products import add_product, product
@@ -31,7 +32,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        y, factor = torch.empty_like(x), weight.new_empty(x.numel() // len(weight))
+        y, factor = empty(x, *x.shape), weight.new_empty(x.numel() // len(weight))
         call("rms_norm", x.dtype, len(factor), len(weight), x, weight, epsilon, y, factor)
         ctx.save_for_backward(x, weight, factor)
         return y
@@ -39,7 +40,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, factor = ctx.saved_tensors
-        d_x, d_weight = torch.empty_like(x), weight.new_zeros(torch.get_num_threads(), len(weight))
+        d_x, d_weight = empty(x, *x.shape), weight.new_zeros(torch.get_num_threads(), len(weight))
         call("rms_norm_backward", x.dtype, len(factor), len(weight), x, weight, factor, d_y.contiguous(), d_x, d_weight)
         return d_x, d_weight.sum(0), None
 
@@ -49,7 +50,7 @@ class _GatedMLP(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *parameters_and_weights: Any) -> Tensor:
         gate, up, down = ctx.weights = parameters_and_weights[-1]
         gates, ups = product(x, gate.factor.T), product(x, up.factor.T)
-        inner = torch.empty_like(gates)
+        inner = empty(gates, *gates.shape)
         call("swiglu", x.dtype, *gates.shape, gates, ups, inner)
         ctx.save_for_backward(x, gates, ups)
         return product(inner, down.factor.T)
@@ -68,7 +69,7 @@ class _GatedMLP(torch.autograd.Function):
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-        y = x.new_empty(x.shape)
+        y = empty(x, *x.shape)
         call("rotate", x.dtype, *x.shape, x.contiguous(), cos, sin, backward, y)
         ctx.tables = cos, sin, not backward
         return y

@@ -14,7 +14,7 @@ namespace {
 // A tile of c fills the registers. A block of b is packed once, into panels as wide as a tile, and with the next
 // block it fills the second-level cache. Strips of a then go past it.
 constexpr int TILE_ROWS = W / 2, TILE_VECTORS = 3, TILE_COLUMNS = TILE_VECTORS * W;
-constexpr i64 BLOCK_DEPTH = 36 * W, BLOCK_SIZE = BLOCK_DEPTH * 192, TASK_ROWS = 1024;
+constexpr i64 BLOCK_DEPTH = 36 * W, BLOCK_SIZE = BLOCK_DEPTH * 192, TASK_ROWS = 4096;
 // A transposed a is packed too. Its lines lie far apart and evict each other, so fewer are fetched at once.
 constexpr i64 PACKED_ROWS = 48, PACKED_DEPTH = 192;
 constexpr int STEPS_PER_FETCH = 4;
