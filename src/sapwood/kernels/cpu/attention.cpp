@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int ROWS = 6, COLUMNS = W == 8 ? 2 : 4;  // a patch of so many vectors fills the registers
-constexpr int VECTORS = W == 16 ? 4 : 32 / W, LANES = VECTORS * W, KEYS = 96;
+constexpr int VECTORS = W == 16 ? 4 : 48 / W, LANES = VECTORS * W, KEYS = 96;
 
 template <int R, int C, class Left, class Result>
 INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add,
@@ -16,7 +16,7 @@ INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i6
 #define EACH_SUM UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < C; j++)
     EACH_SUM sums[i][j] = Vec{};
     auto step = [&](i64 k) __attribute__((always_inline)) {
-        EACH_SUM sums[i][j] += a(row + i, k) * load(b + k * width + column + j * W, W);
+        add_outer_product(sums, [&](int i) { return a(row + i, k); }, b + k * width + column);
     };
     i64 k = 0;
     for (int i = 0; soon && i < R && k + 8 <= inner; i++) {
@@ -123,8 +123,8 @@ struct Tile {
             i64 row = 0;
             for (; rows - row >= ROWS; row += ROWS, fetch_for_next_tile())
                 product_patch<ROWS, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
-            for (; rows - row >= 2; row += 2)
-                product_patch<2, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
+            if (rows - row >= 4) product_patch<4, vectors>(a, b.data, b.width, c, row, at, inner, add, soon), row += 4;
+            if (rows - row >= 2) product_patch<2, vectors>(a, b.data, b.width, c, row, at, inner, add, soon), row += 2;
             if (row < rows) product_patch<1, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
         };
         i64 at = 0;

@@ -13,8 +13,8 @@ namespace {
 
 // A tile of c fills the registers. A block of b is packed once, into panels as wide as a tile, and with the next
 // block it fills the second-level cache. Strips of a then go past it.
-constexpr int TILE_ROWS = W / 2, TILE_VECTORS = 3, TILE_COLUMNS = TILE_VECTORS * W;
-constexpr i64 BLOCK_DEPTH = 36 * W, BLOCK_SIZE = BLOCK_DEPTH * 192, TASK_ROWS = 4096;
+constexpr int TILE_ROWS = W == 16 ? 8 : 6, TILE_VECTORS = W == 16 ? 3 : 2, TILE_COLUMNS = TILE_VECTORS * W;
+constexpr i64 BLOCK_DEPTH = 576, BLOCK_SIZE = BLOCK_DEPTH * 12 * W, TASK_ROWS = 4096;
 // A transposed a is packed too. Its lines lie far apart and evict each other, so fewer are fetched at once.
 constexpr i64 PACKED_ROWS = 48, PACKED_DEPTH = 192;
 constexpr int STEPS_PER_FETCH = 4;
@@ -53,8 +53,8 @@ __attribute__((noinline)) void tile(const f32* a, i64 a_down, const f32* panel, 
 #define EACH_SUM UNROLLED for (int i = 0; i < TILE_ROWS; i++) UNROLLED for (int j = 0; j < TILE_VECTORS; j++)
     EACH_SUM sums[i][j] = Vec{};
     auto step = [&]() __attribute__((always_inline)) {
-        EACH_SUM sums[i][j] += a[Packed ? i : i * a_down] * ((const Vec*)panel)[j];
-        a += Packed ? PACKED_ROWS : 1, panel += TILE_COLUMNS;
+        add_outer_product(sums, [&](int i) { return a[Packed ? i : i * a_down]; }, panel);
+        a += Packed ? TILE_ROWS : 1, panel += TILE_COLUMNS;
     };
     for (Fetch* fetch : {&ahead.c, &ahead.a, &ahead.b}) {
         i64 lines = std::min({fetch->share, fetch->left, depth / STEPS_PER_FETCH});
@@ -70,16 +70,16 @@ __attribute__((noinline)) void tile(const f32* a, i64 a_down, const f32* panel, 
     EACH_SUM store(c + i * c_down + j * W, add ? sums[i][j] + load(c + i * c_down + j * W, W) : sums[i][j], W);
 }
 
-// Copies a view into panels [columns / Width, rows, Width]. Past the view's edge they hold zeros.
-template <int Width>
-void pack(View from, f32* panels) {
-    auto place = [&](i64 i, i64 j) { return panels + (j / Width * from.rows + i) * Width + j % Width; };
+// Copies a view into panels [columns / WIDTH, rows, WIDTH]. Past the view's edge they hold zeros.
+void pack_block(View from, f32* panels) {
+    constexpr int WIDTH = TILE_COLUMNS;
+    auto place = [&](i64 i, i64 j) { return panels + (j / WIDTH * from.rows + i) * WIDTH + j % WIDTH; };
     i64 whole_columns = from.columns / W * W, whole_rows = from.across == 1 ? from.rows : from.rows / W * W;
     if (from.across == 1) {
         for (i64 row = 0; row < from.rows; row++)
-            for (i64 first = 0; first < whole_columns; first += Width) {
+            for (i64 first = 0; first < whole_columns; first += WIDTH) {
                 const f32* source = from.data + row * from.down + first;
-                UNROLLED for (int j = 0; j < Width; j += W)
+                UNROLLED for (int j = 0; j < WIDTH; j += W)
                     if (first + j < whole_columns) store(place(row, first) + j, load(source + j, W), W);
             }
     } else {
@@ -88,12 +88,26 @@ void pack(View from, f32* panels) {
                 Vec square[W];
                 UNROLLED for (int i = 0; i < W; i++) square[i] = load(from.data + (column + i) * from.across + row, W);
                 transpose(square);
-                UNROLLED for (int i = 0; i < W; i++) store(place(row, column) + i * Width, square[i], W);
+                UNROLLED for (int i = 0; i < W; i++) store(place(row, column) + i * WIDTH, square[i], W);
             }
     }
-    for (i64 column = whole_rows < from.rows ? 0 : whole_columns; column < parts(from.columns, Width) * Width; column++)
+    for (i64 column = whole_rows < from.rows ? 0 : whole_columns; column < parts(from.columns, WIDTH) * WIDTH; column++)
         for (i64 row = column < whole_columns ? whole_rows : 0; row < from.rows; row++)
             *place(row, column) = column < from.columns ? from.data[row * from.down + column * from.across] : 0;
+}
+
+// Copies a transposed view into strips [rows / TILE_ROWS, columns, TILE_ROWS]. The last row fills up the last strip.
+void pack_strips(View from, f32* strips) {
+    i64 depth = from.columns;
+    for (i64 k = 0; k < depth; k++, strips += TILE_ROWS) {
+        const f32* source = from.data + k * from.across;
+        if (from.rows == PACKED_ROWS)
+            UNROLLED for (int i = 0; i < PACKED_ROWS; i += TILE_ROWS)
+                memcpy(strips + i * depth, source + i, 4 * TILE_ROWS);
+        else
+            for (i64 i = 0; i < from.rows; i += TILE_ROWS)
+                for (int j = 0; j < TILE_ROWS; j++) strips[i * depth + j] = source[std::min(i + j, from.rows - 1)];
+    }
 }
 
 // Kept from call to call, as fresh pages are dear.
@@ -107,7 +121,7 @@ void strip_times_block(View strip, i64 columns, f32* c, i64 c_down, bool add, Wo
     const f32* a = strip.data;
     i64 depth = strip.columns, a_down = strip.down;
     if (packed) {
-        pack<PACKED_ROWS>({strip.data, depth, strip.rows, strip.across, 1}, space.strip);
+        pack_strips(strip, space.strip);
         a = space.strip;
     } else if (strip.rows < TILE_ROWS || strip.down % 1024 == 0) {
         // A short strip is filled up. Rows that lie whole pages apart would share one set of the first-level cache.
@@ -123,11 +137,11 @@ void strip_times_block(View strip, i64 columns, f32* c, i64 c_down, bool add, Wo
             View part = View{c, strip.rows, columns, c_down, 1}.part(row, column, TILE_ROWS, TILE_COLUMNS);
             ahead.c = Fetch(part, 1);
             if (part.rows == TILE_ROWS && part.columns == TILE_COLUMNS) {
-                multiply(a + row, a_down, panel, depth, to, c_down, add, ahead);
+                multiply(a + row * depth, a_down, panel, depth, to, c_down, add, ahead);
                 continue;
             }
             f32 whole[TILE_ROWS][TILE_COLUMNS];
-            multiply(a + row, a_down, panel, depth, whole[0], TILE_COLUMNS, false, ahead);
+            multiply(a + row * depth, a_down, panel, depth, whole[0], TILE_COLUMNS, false, ahead);
             for (i64 i = 0; i < part.rows; i++, to += c_down)
                 for (i64 j = 0; j < part.columns; j++) to[j] = add ? to[j] + whole[i][j] : whole[i][j];
         }
@@ -167,7 +181,7 @@ void run(const Grid& grid, i64 task, f32* c, bool add, Workspace& space, const f
     c += grid.corner(task);
     for (i64 at = 0; at < grid.b.rows; at += grid.depth) {
         View a = grid.left(task, at), b = grid.right(task, at);
-        if (std::exchange(held, b.data) != b.data) pack<TILE_COLUMNS>(b, space.block);
+        if (std::exchange(held, b.data) != b.data) pack_block(b, space.block);
         bool is_last = at + grid.depth >= grid.b.rows;
         i64 next_task = (task + is_last) % grid.tasks(), next_at = is_last ? 0 : at + grid.depth;
         View next_a = grid.left(next_task, next_at), next_b = grid.right(next_task, next_at);

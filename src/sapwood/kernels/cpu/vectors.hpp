@@ -50,6 +50,24 @@ INLINE void store(bf16* to, Vec v, i64 n) {
     memcpy(to, &h, 2 * n);
 }
 
+// sums[i][j] += left(i) * the j-th vector at `right`: one step of a matrix product whose sums fill the registers.
+template <int R, int C, class Left>
+INLINE void add_outer_product(Vec (&sums)[R][C], Left left, const f32* right) {
+    Vec across[C];
+    UNROLLED for (int j = 0; j < C; j++) across[j] = load(right + j * W, W);
+    UNROLLED for (int i = 0; i < R; i++) {
+        Vec down = splat(left(i));
+        UNROLLED for (int j = 0; j < C; j++) {
+#if defined(__x86_64__) && defined(__FMA__)
+            // Left to itself, GCC loads a factor again for each use, and the loads take longer than the arithmetic.
+            asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(down), "v"(across[j]));
+#else
+            sums[i][j] += down * across[j];
+#endif
+        }
+    }
+}
+
 INLINE float total(Vec v) {
     float sum = 0;
     for (int lane = 0; lane < W; lane++) sum += v[lane];
