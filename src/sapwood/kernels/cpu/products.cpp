@@ -18,6 +18,7 @@ constexpr i64 BLOCK_DEPTH = 576, BLOCK_SIZE = BLOCK_DEPTH * 12 * W, TASK_ROWS = 
 // A transposed a is packed too. Its lines lie far apart and evict each other, so fewer are fetched at once.
 constexpr i64 PACKED_ROWS = 48, PACKED_DEPTH = 192;
 constexpr int STEPS_PER_FETCH = 4;
+constexpr i64 FEWEST_ROWS = 48;  // that repay another thread for packing the block again
 
 // One of its two steps is 1.
 struct View {
@@ -113,7 +114,12 @@ void pack_strips(View from, f32* strips) {
 // Kept from call to call, as fresh pages are dear.
 struct alignas(64) Workspace {
     f32 block[BLOCK_SIZE], strip[PACKED_DEPTH * PACKED_ROWS], rows[TILE_ROWS * BLOCK_DEPTH];
+    const f32* held;  // where the block came from
 };
+Workspace& workspace() {
+    static thread_local std::vector<Workspace> one(1);
+    return one[0];
+}
 
 // c (+)= strip @ the packed block, which has so many columns.
 void strip_times_block(View strip, i64 columns, f32* c, i64 c_down, bool add, Workspace& space, Ahead& ahead) {
@@ -176,23 +182,46 @@ struct Grid {
     }
 };
 
-// `held` is the block that the workspace has already.
-void run(const Grid& grid, i64 task, f32* c, bool add, Workspace& space, const f32*& held) {
-    c += grid.corner(task);
-    for (i64 at = 0; at < grid.b.rows; at += grid.depth) {
+// What the threads of one product share.
+struct Job {
+    Grid grid;
+    f32* c;
+    bool add;
+    std::atomic<int> idle{0};
+
+    // Whether a thread is waiting for work. It then counts as busy.
+    bool hire() {
+        int waiting = idle.load(std::memory_order_relaxed);
+        return waiting && idle.compare_exchange_strong(waiting, waiting - 1);
+    }
+};
+
+// Rows [first, last) of a task, from the inner position `at` on.
+void run(Job* job, i64 task, i64 first, i64 last, i64 at) {
+    const Grid& grid = job->grid;
+    Workspace& space = workspace();
+    f32* c = job->c + grid.corner(task);
+    for (i64 step = grid.strip_rows; at < grid.b.rows; at += grid.depth) {
         View a = grid.left(task, at), b = grid.right(task, at);
-        if (std::exchange(held, b.data) != b.data) pack_block(b, space.block);
-        bool is_last = at + grid.depth >= grid.b.rows;
-        i64 next_task = (task + is_last) % grid.tasks(), next_at = is_last ? 0 : at + grid.depth;
+        i64 blocks = parts(grid.b.rows - at, grid.depth), panels = parts(b.columns, TILE_COLUMNS);
+        i64 next_task = (task + (blocks == 1)) % grid.tasks(), next_at = blocks == 1 ? 0 : at + grid.depth;
         View next_a = grid.left(next_task, next_at), next_b = grid.right(next_task, next_at);
-        i64 panels = parts(b.columns, TILE_COLUMNS), step = grid.strip_rows;
         Ahead ahead;
-        if (next_b.data != b.data) ahead.b = Fetch(next_b, panels * parts(a.rows, TILE_ROWS));
-        for (i64 row = 0; row < a.rows; row += step) {
-            View rest = row + step < a.rows ? a.part(row + step, 0, step, grid.depth) : next_a;
-            ahead.a = Fetch(rest.part(0, 0, step, grid.depth), panels * step / TILE_ROWS);
+        if (next_b.data != b.data) ahead.b = Fetch(next_b, panels * parts(last - first, TILE_ROWS));
+        for (i64 row = first; row < last; row += step) {
+            // Cores differ, and are shared with other programs. An idle one gets half of all that is left here.
+            i64 middle = job->idle ? parts(first + last + (row - first) / blocks, 2 * step) * step : row;
+            if (middle > row && last - middle >= FEWEST_ROWS && job->hire()) {
+#pragma omp task firstprivate(job, task, middle, last, at)
+                run(job, task, middle, last, at), job->idle++;
+                last = middle;
+            }
+            if (std::exchange(space.held, b.data) != b.data) pack_block(b, space.block);
+            View rest = row + step < last ? a.part(row + step, 0, step, grid.depth)
+                                          : next_a.part(blocks == 1 ? 0 : first, 0, step, grid.depth);
+            ahead.a = Fetch(rest, panels * step / TILE_ROWS);
             strip_times_block(a.part(row, 0, step, a.columns), b.columns, c + row * grid.b.columns, grid.b.columns,
-                              add || at, space, ahead);
+                              job->add || at, space, ahead);
         }
     }
 }
@@ -205,18 +234,19 @@ void product(i64 threads, i64 rows, i64 inner, i64 columns, const T* a, i64 a_tr
              T* c, i64 add) {
     Grid grid(a_transposed ? View{a, rows, inner, 1, rows} : View{a, rows, inner, inner, 1},
               b_transposed ? View{b, inner, columns, 1, inner} : View{b, inner, columns, columns, 1}, threads);
+    Job job{grid, c, add != 0};
     i64 tasks = grid.tasks();
     std::vector<std::atomic<bool>> taken(tasks);
 #pragma omp parallel num_threads(threads)
     {
-        static thread_local std::vector<Workspace> space(1);
-        const f32* held = nullptr;
+        workspace().held = nullptr;
         // A thread knows its next task, to fetch for it. Done with its own, it takes those of slower threads.
         i64 first = tasks * omp_get_thread_num() / threads, own = tasks * (omp_get_thread_num() + 1) / threads - first;
         for (i64 turn = 0; turn < tasks; turn++) {
             i64 task = turn < own ? first + turn : (first + tasks - 1 + own - turn) % tasks;
-            if (!taken[task].exchange(true)) run(grid, task, c, add, space[0], held);
+            if (!taken[task].exchange(true)) run(&job, task, 0, grid.left(task, 0).rows, 0);
         }
+        job.idle++;
     }
 }
 
