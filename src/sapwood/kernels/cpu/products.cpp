@@ -14,7 +14,7 @@ namespace {
 // A tile of c fills the registers. A block of b is packed once, into panels as wide as a tile, and with the next
 // block it fills the second-level cache. Strips of a then go past it.
 constexpr int TILE_ROWS = W == 16 ? 8 : 6, TILE_VECTORS = W == 16 ? 3 : 2, TILE_COLUMNS = TILE_VECTORS * W;
-constexpr i64 BLOCK_DEPTH = 576, BLOCK_SIZE = BLOCK_DEPTH * 12 * W, TASK_ROWS = 4096;
+constexpr i64 BLOCK_DEPTH = 576, BLOCK_SIZE = BLOCK_DEPTH * 12 * W, TASK_ROWS = 4096, OWN_ROWS = 256;
 // A transposed a is packed too. Its lines lie far apart and evict each other, so fewer are fetched at once.
 constexpr i64 PACKED_ROWS = 48, PACKED_DEPTH = 192;
 constexpr int STEPS_PER_FETCH = 4;
@@ -162,6 +162,9 @@ struct Grid {
         depth = parts(parts(b.rows, parts(b.rows, a.across == 1 ? BLOCK_DEPTH : PACKED_DEPTH)), W) * W;
         strips = parts(a.rows, strip_rows), panels = parts(b.columns, TILE_COLUMNS);
         tall = parts(a.rows, TASK_ROWS), wide = parts(panels, BLOCK_SIZE / depth / TILE_COLUMNS);
+        // Threads that write side by side fetch each other's cache lines. Rows of their own avoid that, if there are
+        // enough to repay each for packing all of b.
+        if (a.rows >= OWN_ROWS * threads * (wide < 2 * threads ? 1 : 2)) tall = parts(tall, threads) * threads;
         // Threads get equal numbers of tasks, as square as can be, unless there are so many that one more is little.
         while (tasks() % threads && tasks() < 16 * threads && tasks() < strips * panels) {
             bool by_rows = wide == panels || (tall < strips && a.rows / tall > 2 * b.columns / wide);
@@ -170,11 +173,11 @@ struct Grid {
     }
     i64 tasks() const { return tall * wide; }
     View left(i64 task, i64 from_depth) const {
-        i64 first = strips * (task % tall) / tall, last = strips * (task % tall + 1) / tall;
+        i64 first = strips * (task / wide) / tall, last = strips * (task / wide + 1) / tall;
         return a.part(first * strip_rows, from_depth, (last - first) * strip_rows, depth);
     }
     View right(i64 task, i64 from_depth) const {
-        i64 first = panels * (task / tall) / wide, last = panels * (task / tall + 1) / wide;
+        i64 first = panels * (task % wide) / wide, last = panels * (task % wide + 1) / wide;
         return b.part(from_depth, first * TILE_COLUMNS, depth, (last - first) * TILE_COLUMNS);
     }
     i64 corner(i64 task) const {
