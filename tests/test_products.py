@@ -79,6 +79,19 @@ def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_threads():
         assert torch.equal(products.product(x, weight.T)[40:61], alone)
 
 
+@needs_kernel
+@pytest.mark.parametrize("left", ["plain", "transposed"])
+@pytest.mark.parametrize("rows", [333, 2100])
+def test_bits_do_not_depend_on_which_thread_takes_which_rows(left, rows):
+    torch.manual_seed(0)
+    a, b = stored(torch.randn(rows, 1300), left), torch.randn(1300, 200)
+    with threads(1):
+        want = products.product(a, b)
+    for count in [2, 3, 4, 7] * 3:  # threads that wait for a core fall behind, and hand rows over
+        with threads(count):
+            assert torch.equal(products.product(a, b, out=torch.full_like(want, torch.nan)), want)
+
+
 @pytest.mark.parametrize("shapes", [((200, 200), (201, 200), (200, 200)), ((200, 200), (200, 200), (200, 199))])
 def test_shapes_that_do_not_fit_are_refused(shapes):
     a, b, total = map(torch.ones, shapes)

@@ -58,8 +58,8 @@ INLINE void add_outer_product(Vec (&sums)[R][C], Left left, const f32* right) {
     UNROLLED for (int i = 0; i < R; i++) {
         Vec down = splat(left(i));
         UNROLLED for (int j = 0; j < C; j++) {
-#if defined(__x86_64__) && defined(__FMA__)
-            // Left to itself, GCC loads a factor again for each use, and the loads take longer than the arithmetic.
+#if defined(__FMA__) && !defined(__AVX512F__)
+            // With only 16 registers, GCC loads a factor again for each use, which takes longer than the arithmetic.
             asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(down), "v"(across[j]));
 #else
             sums[i][j] += down * across[j];
