@@ -96,3 +96,17 @@ def test_an_export_keeps_fp32_masters_beside_frozen_half_weights(tmp_path):
     sw.Learner(policy).export(tmp_path / "model")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(loaded.lm_head.weight, policy.model.lm_head.weight, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("leak", "layout"), [(0, "tree"), (0.05, "rows")])
+def test_a_models_own_rounding_is_told_from_a_fault_of_the_tree(attention, leak, layout):
+    """As in Qwen2, a bias where positions barely turn it adds thousands to every attention score."""
+    model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e30})
+    model.set_attn_implementation(attention)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+                projection.weight[7::8], projection.bias[7::8], projection.bias[7::16] = 0, 0, 128
+    model.model.layers[0].register_forward_hook(lambda _, inputs, x: x + leak * x.cumsum(1))
+    assert sw.load_policy(model, precision="fp32").layout == layout

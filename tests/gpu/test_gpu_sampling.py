@@ -22,7 +22,7 @@ def test_samples_are_scored_as_they_were_drawn_when_keys_have_a_large_bias(any_d
         for layer in model.model.layers:
             for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
                 projection.weight[7::8], projection.bias[7::8] = 0, 0
-                projection.bias[7::16] = 128 if precision == "bf16" else 512
+                projection.bias[7::16] = 64  # scores pass 1,024, where fp16 has no fractions left
     policy = tiny_policy(model, any_device, precision)
     assert policy.layout == "tree" and policy.traits.holds
     batch = sw.sample(policy, PROMPTS, n=4, max_new_tokens=8, seed=0)

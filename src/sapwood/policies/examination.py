@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from sapwood.plan import RangeMask, plan_passes
 from sapwood.policies.attention import TreeAttend
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 _LENGTH, _SHARED = 8, 4
 # Of any one token's outputs. Rounding reaches about 1e-5 in a deep model; a misplaced token costs 1e-3 and more.
 _TOLERANCE = 3e-4
+# Large biases of queries and keys, as in Qwen2, give scores in the thousands, and the model's own attention then
+# rounds by more than that. A shortcut rounds as much, but elsewhere. Past the second number, faults could hide in it.
+_TIMES_OWN_ROUNDING, _MOST_TOLERANCE = 4, 5e-3
 
 
 def examine(policy: LanguagePolicy, sharing: bool) -> Traits:
@@ -59,6 +63,11 @@ class _Trial:
         rows = zip(self._ids, self._scored, strict=True)
         self._batch = Rollouts.from_rows({"prompt": ids[:1], "response": ids[1:], "mask": mask} for ids, mask in rows)
         self._logits, self._hidden = self._plain()
+        own_rounding = 0.0
+        with suppress(RuntimeError), _AttentionInFloat64():  # a model may insist on kernels that have no float64
+            error, spread, _ = _distances(self._logits, self._plain()[0])
+            own_rounding = float((error / spread).nan_to_num(0, 0, 0).max())
+        self._tolerance = min(max(_TOLERANCE, _TIMES_OWN_ROUNDING * own_rounding), _MOST_TOLERANCE)
 
     def _plain(self) -> tuple[Tensor, Tensor | None]:
         """[2, L, V] logits and, if the output layer is called in the usual way, its [2, L, D] input."""
@@ -123,9 +132,9 @@ class _Trial:
             features = policy.features(work, self._batch, None)
             sources, places = policy.send(features.sources), policy.send(work.scored)
             states = features.hidden if features.logits is None else features.logits
-            _require_close(features.head.logits(states[sources]), logits[places])
+            self._require_close(features.head.logits(states[sources]), logits[places])
             if hidden is not None:
-                _require_close(features.hidden[sources, : hidden.shape[-1]], hidden[places])
+                self._require_close(features.hidden[sources, : hidden.shape[-1]], hidden[places])
 
     def _inspect(self) -> None:
         """Reads every layer's mask and arguments, in a row whose last token stands as far out as the model goes."""
@@ -143,7 +152,7 @@ class _Trial:
         output = policy.run(inputs, attend, read, implementation=INSPECTED)
         if not attend.states:
             raise Obstacle("its attention does not go through transformers' attention interface")
-        _require_close(policy.logits(output, read), self._logits[0, :-1])
+        self._require_close(policy.logits(output, read), self._logits[0, :-1])
 
     def _chain(self, start: int, stop: int, prefix: Prefix | None = None) -> TreeAttend:
         return TreeAttend(RangeMask(np.arange(stop), np.full(stop, stop), np.arange(stop), start), prefix, record=True)
@@ -155,7 +164,7 @@ class _Trial:
             inputs = {"input_ids": self._ids[:1, start:stop], "position_ids": np.arange(start, stop)[None]}
             attend, read = self._chain(start, stop, prefix), np.arange(stop - start)
             output = policy.run({name: policy.send(x) for name, x in inputs.items()}, attend, read)
-            _require_close(policy.logits(output, read), self._logits[0, start:stop])
+            self._require_close(policy.logits(output, read), self._logits[0, start:stop])
             prefix = Prefix(attend.take_states(), prefix)
 
     def compare_cache(self) -> None:
@@ -165,16 +174,34 @@ class _Trial:
         lengths = np.array([_SHARED + 1, 2 if policy.traits.cache == "padded" else _SHARED + 1])
         rows = np.arange(2)
         continuation = Continuation(policy, [self._ids[row, : lengths[row]] for row in rows], None, policy.head())
-        _require_close(continuation.start(), self._logits[rows, lengths - 1])
+        self._require_close(continuation.start(), self._logits[rows, lengths - 1])
         for step, parents in enumerate(map(np.array, ([1, 0, 1], [0, 1, 2], [1, 2]))):
             rows = rows[parents]
             at = lengths[rows] + step
-            _require_close(continuation.advance(parents, self._ids[rows, at]), self._logits[rows, at])
+            self._require_close(continuation.advance(parents, self._ids[rows, at]), self._logits[rows, at])
 
-
-def _require_close(got: Tensor, want: Tensor) -> None:
-    got, want = (x.double().nan_to_num(0, 0, 0) for x in (got, want))
-    spread = (want - want.mean(-1, keepdim=True)).norm(dim=-1)
-    allowed = _TOLERANCE * spread + 1e-5 * want.norm(dim=-1) + 1e-9
-    if got.shape != want.shape or ((got - want).norm(dim=-1) > allowed).any():
+    def _require_close(self, got: Tensor, want: Tensor) -> None:
+        if got.shape == want.shape:
+            error, spread, size = _distances(got, want)
+            if not (error > self._tolerance * spread + 1e-5 * size + 1e-9).any():
+                return
         raise Obstacle("its results change when tokens stand elsewhere in a pass than in their row")
+
+
+def _distances(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token, from `want` to `got`, to its own mean and to 0."""
+    got, want = (x.double().nan_to_num(0, 0, 0) for x in (got, want))
+    return (got - want).norm(dim=-1), (want - want.mean(-1, keepdim=True)).norm(dim=-1), want.norm(dim=-1)
+
+
+class _AttentionInFloat64(TorchFunctionMode):
+    """It changes nothing but the rounding of SDPA, and of the products in eager attention."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            return x.double() if isinstance(x, Tensor) and x.dtype == torch.float32 else x
+
+        attends = func in (nn.functional.scaled_dot_product_attention, torch.matmul) and args and args[0].ndim == 4
+        if not attends or args[0].dtype != torch.float32 or "out" in (kwargs or {}):
+            return func(*args, **kwargs or {})
+        return func(*map(widened, args), **{name: widened(x) for name, x in (kwargs or {}).items()}).float()
