@@ -18,6 +18,7 @@ from support import (
 )
 
 import sapwood as sw
+from sapwood.kernels import products
 
 LAYOUTS = ["tree", "packed", "rows"]
 AGGREGATES = [
@@ -79,7 +80,11 @@ def test_a_prefix_shared_by_several_passes_is_computed_once(max_tokens):
 
 
 @pytest.mark.parametrize("max_tokens", [30, 4096])
-def test_bf16_is_no_further_from_fp32_than_plain_bf16(max_tokens):
+@pytest.mark.parametrize("products_count_as_large", [False, True])
+def test_bf16_is_no_further_from_fp32_than_plain_bf16(max_tokens, products_count_as_large, monkeypatch):
+    if products_count_as_large:
+        monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
+        monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)
     model = tiny_model(hidden_size=64, head_dim=16, initializer_range=0.05)
     batch, loss = sw.Rollouts.from_rows(random_rows(1, 12, 30)), sw.losses.SFT()
     learner = tiny_learner(copy.deepcopy(model), precision="bf16", max_tokens=max_tokens)

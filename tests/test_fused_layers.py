@@ -24,6 +24,17 @@ def test_llama_like_models_take_every_kernel(family, monkeypatch):
     assert called == {"rms_norm", "rms_norm_backward", "swiglu", "swiglu_backward", "rotate"}
 
 
+@needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [5, 576])
+def test_a_norm_that_rounds_equals_a_norm_and_a_cast(dtype, width):
+    torch.manual_seed(0)
+    leaves = [torch.randn(size, dtype=dtype, requires_grad=True) for size in [(1, 40, width), (width,)]]
+    upstream = torch.randn(1, 40, width, dtype=torch.bfloat16)
+    results = layers.rms_norm(*leaves, 1e-6, rounded=True), layers.rms_norm(*leaves, 1e-6).bfloat16()
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, leaves, upstream)) for y in results))
+
+
 @pytest.mark.parametrize("compiler", [True, False])
 @pytest.mark.parametrize(
     "settings",

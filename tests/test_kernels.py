@@ -53,23 +53,19 @@ def plain_attention(query, key, value, mask, scale, window, soft_cap, sinks):
     return torch.einsum("hij,jhd->ihd", scores.softmax(-1)[..., : len(key)], value)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "dtype", "tolerance"),
-    [
-        (portable_attention, torch.float64, 1e-11),
-        pytest.param(cpu_attention, torch.float32, 1e-4, marks=needs_compiler),
-    ],
-)
-@given(
+attention_problems = st.tuples(
     seeds,
     st.sampled_from(["tree", "held", "bidirectional"]),
-    st.sampled_from([(1, 1, 3, 5), (4, 2, 8, 8), (9, 3, 64, 64), (5, 1, 80, 17)]),
+    st.sampled_from([(1, 1, 3, 5), (4, 2, 8, 8), (9, 3, 64, 64), (5, 1, 80, 17), (3, 1, 38, 130)]),
     st.sampled_from([None, 1, 9, 70]),
     st.sampled_from([None, 2.0]),
     st.booleans(),
     st.sampled_from([1, 2, 3]),
 )
-def test_attention(kernel, dtype, tolerance, seed, kind, shape, window, soft_cap, with_sinks, threads):
+
+
+def attention_beside_plain(kernel, dtype, seed, kind, shape, window, soft_cap, with_sinks, threads):
+    """The output and all gradients, from the kernel and from the definition in float64 on the same numbers."""
     torch.manual_seed(seed)
     mask, (heads, key_heads, width, value_width) = random_mask(seed, kind), shape
     keys = len(mask.end)
@@ -79,8 +75,8 @@ def test_attention(kernel, dtype, tolerance, seed, kind, shape, window, soft_cap
         (keys, key_heads, value_width),
         (heads,),
     ]
-    inputs = [torch.randn(size, dtype=torch.float64) for size in sizes[: 3 + with_sinks]]
-    upstream = torch.randn(*sizes[0][:2], value_width, dtype=torch.float64)
+    inputs = [torch.randn(size, dtype=dtype) for size in sizes[: 3 + with_sinks]]
+    upstream = torch.randn(*sizes[0][:2], value_width, dtype=dtype)
 
     def run(function, dtype):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
@@ -91,10 +87,42 @@ def test_attention(kernel, dtype, tolerance, seed, kind, shape, window, soft_cap
     want, before = run(plain_attention, torch.float64), torch.get_num_threads()
     torch.set_num_threads(threads if kernel is cpu_attention else before)
     try:
-        got = run(kernel, dtype)
+        return run(kernel, dtype), want
     finally:
         torch.set_num_threads(before)
-    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "tolerance"),
+    [
+        (portable_attention, torch.float64, 1e-11),
+        pytest.param(cpu_attention, torch.float32, 1e-4, marks=needs_compiler),
+    ],
+)
+@given(attention_problems)
+def test_attention(kernel, dtype, tolerance, problem):
+    torch.testing.assert_close(*attention_beside_plain(kernel, dtype, *problem), rtol=tolerance, atol=tolerance)
+
+
+@needs_compiler
+@given(attention_problems)
+def test_attention_in_bf16_is_off_by_its_rounding_alone(problem):
+    step = torch.finfo(torch.bfloat16).eps
+    for got, want in zip(*attention_beside_plain(cpu_attention, torch.bfloat16, *problem), strict=True):
+        # Where the exact gradient cancels, rounding is still that of its terms, which are near 1.
+        assert (got - want).norm() <= step * max(want.norm(), want.numel() ** 0.5) * (8 if want.ndim == 1 else 1)
+        assert (got - want).abs().max() <= 8 * step * max(want.abs().max(), 1)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_huge_scores_in_a_tile_with_spare_lanes_stay_finite(dtype):
+    mask = RangeMask(np.arange(67), np.full(67, 67), np.arange(67))
+    for score in np.arange(85, 95, 0.5):  # around where exp overflows
+        query, key, value = (torch.ones(67, 1, 4, dtype=dtype) for _ in range(3))
+        query[-1] = score
+        cpu_attention(query, key, value.requires_grad_(), mask, scale=0.25)[-1].sum().backward()
+        torch.testing.assert_close(value.grad, torch.full_like(value, 1 / 67), rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 2e-5)])

@@ -13,8 +13,17 @@ from sapwood.kernels import products
 from sapwood.kernels.cpu import library
 from sapwood.kernels.cpu.buffers import empty
 
-needs_kernel = pytest.mark.skipif(not library.has("product", torch.float32), reason="no C++ product on this machine")
-sides = st.one_of(st.integers(1, 60), st.sampled_from([96, 191, 193, 289, 577, 1024, 1100]))
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+def needs_kernel(dtype):
+    return pytest.mark.skipif(not library.has("product", dtype), reason=f"no C++ product in {dtype} on this machine")
+
+
+# The dtypes of the factors and of the result.
+pairs = [(F32, F32), (BF16, F32), (BF16, BF16)]
+every_kernel = pytest.mark.parametrize(("dtype", "wide"), [pytest.param(*x, marks=needs_kernel(x[0])) for x in pairs])
+sides = st.one_of(st.integers(1, 60), st.sampled_from([96, 191, 193, 289, 577, 1024, 1100, 1537, 2048]))
 
 
 @contextmanager
@@ -36,20 +45,23 @@ def stored(x, how):
 layouts = st.sampled_from(["plain", "transposed", "strided"])
 
 
-@needs_kernel
+@every_kernel
 @given(sides, sides, sides, layouts, layouts, st.booleans(), st.integers(1, 5))
 @example(1100, 1024, 289, "plain", "transposed", False, 3)
 @example(193, 577, 1100, "transposed", "plain", True, 2)
 @example(1, 1, 1, "transposed", "transposed", True, 5)
-def test_kernel_gives_whole_numbers_exactly_and_writes_nothing_else(rows, inner, columns, left, right, add, count):
+@example(70, 3301, 100, "plain", "plain", True, 2)
+def test_kernel_rounds_whole_numbers_once_and_writes_nothing_else(
+    dtype, wide, rows, inner, columns, left, right, add, count
+):
     torch.manual_seed(0)
-    a, b = torch.randint(-9, 10, (rows, inner)).float(), torch.randint(-9, 10, (inner, columns)).float()
-    memory = torch.randint(-9, 10, (rows + 2, columns)).float()
+    a, b = torch.randint(-9, 10, (rows, inner)).to(dtype), torch.randint(-9, 10, (inner, columns)).to(dtype)
+    memory = torch.randint(-9, 10, (rows + 2, columns)).to(wide)
     want = memory.double()
     want[1:-1] = a.double() @ b.double() + want[1:-1] * add
     with threads(count):
         products._cpu_product(stored(a, left), stored(b, right), memory[1:-1], add)
-    assert torch.equal(memory.double(), want)
+    assert torch.equal(memory, want.to(wide))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -68,25 +80,39 @@ def test_product_and_add_product(monkeypatch, compiled, layout, total_layout):
     torch.testing.assert_close(total, want.float(), rtol=1e-5, atol=1e-4)
 
 
-@needs_kernel
-def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_threads():
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "wide"), pairs)
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_a_first_gradient_is_laid_out_like_its_weight(monkeypatch, compiled, dtype, wide, layout):
+    if not compiled:
+        monkeypatch.setattr(library, "library", lambda: None)
     torch.manual_seed(0)
-    x, weight = torch.randn(203, 700), torch.randn(333, 700)
+    a, b = (torch.randint(-1, 2, size).to(dtype) for size in [(301, 255), (255, 230)])  # bf16 holds every sum
+    weight = stored(torch.full((301, 230), torch.nan, dtype=wide), layout)
+    gradient = products.product_like(weight, a, b)
+    assert (gradient.dtype, gradient.stride()) == (wide, weight.stride())
+    assert torch.equal(gradient.double(), a.double() @ b.double())
+
+
+@every_kernel
+def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_threads(dtype, wide):
+    torch.manual_seed(0)
+    x, weight = torch.randn(203, 701, dtype=dtype), torch.randn(333, 701, dtype=dtype)
     with threads(1):
-        alone = products.product(x[40:61], weight.T)
+        alone = products.product(x[40:61], weight.T, out=torch.empty(21, 333, dtype=wide))
     x[39], x[61] = torch.nan, torch.inf
     with threads(3):
-        assert torch.equal(products.product(x, weight.T)[40:61], alone)
+        assert torch.equal(products.product(x, weight.T, out=torch.empty(203, 333, dtype=wide))[40:61], alone)
 
 
-@needs_kernel
+@every_kernel
 @pytest.mark.parametrize("left", ["plain", "transposed"])
 @pytest.mark.parametrize("rows", [333, 2100])
-def test_bits_do_not_depend_on_which_thread_takes_which_rows(left, rows):
+def test_bits_do_not_depend_on_which_thread_takes_which_rows(dtype, wide, left, rows):
     torch.manual_seed(0)
-    a, b = stored(torch.randn(rows, 1300), left), torch.randn(1300, 200)
+    a, b = stored(torch.randn(rows, 1700, dtype=dtype), left), torch.randn(1700, 200, dtype=dtype)
     with threads(1):
-        want = products.product(a, b)
+        want = products.product(a, b, out=torch.empty(rows, 200, dtype=wide))
     for count in [2, 3, 4, 7] * 3:  # threads that wait for a core fall behind, and hand rows over
         with threads(count):
             assert torch.equal(products.product(a, b, out=torch.full_like(want, torch.nan)), want)
@@ -99,7 +125,7 @@ def test_shapes_that_do_not_fit_are_refused(shapes):
         products.add_product(total, a, b)
 
 
-@needs_kernel
+@needs_kernel(F32)
 def test_an_update_through_the_kernel_matches_the_reference(monkeypatch):
     monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood.kernels.products import add_product, product
+from sapwood.kernels.products import add_product, product, product_like
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Weight:
 
 def add_to_gradient(parameter: Tensor, a: Tensor, b: Tensor) -> None:
     """`parameter.grad += a @ b`. The first product needs no zeros to be added to."""
-    if parameter.grad is None and a.dtype == parameter.dtype and parameter.is_contiguous():
-        parameter.grad = product(a, b)
+    if parameter.grad is None:
+        parameter.grad = product_like(parameter, a, b)
     else:
-        add_product(_running_gradient(parameter), a, b)
+        add_product(parameter.grad, a, b)
 
 
 def _running_gradient(parameter: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 //
 // A tile is LANES queries of one key head: the G query heads of a token lie side by side. Queries run along the
 // vectors, so the softmax needs no sum across lanes, and the keys may be any list: just those that the tile sees.
+// In bf16, weights and their gradients are rounded as they enter a product. Sums and the softmax are in fp32.
 #include "vectors.hpp"
 
 namespace {
@@ -9,34 +10,39 @@ namespace {
 constexpr int ROWS = 6, COLUMNS = W == 8 ? 2 : 4;  // a patch of so many vectors fills the registers
 constexpr int VECTORS = W == 16 ? 4 : 48 / W, LANES = VECTORS * W, KEYS = 96;
 
-template <int R, int C, class Left, class Result>
-INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, bool add,
-                          const f32* const* soon) {
+template <class T, int R, int C, class Left, class Result, class Soon>
+INLINE void product_patch(Left a, const f32* b, i64 width, Result c, i64 row, i64 column, i64 inner, f32 factor,
+                          bool add, const Soon* const* soon) {
     Vec sums[R][C];
 #define EACH_SUM UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < C; j++)
     EACH_SUM sums[i][j] = Vec{};
     auto step = [&](i64 k) __attribute__((always_inline)) {
-        add_outer_product(sums, [&](int i) { return a(row + i, k); }, b + k * width + column);
+        add_outer_product<T>(sums, [&](int i) { return a(row + i, k); }, b + k * width + column);
     };
     i64 k = 0;
-    for (int i = 0; soon && i < R && k + 8 <= inner; i++) {
-        const f32* line = soon[row + i];
+    for (int i = 0; soon && i < R && k + 8 / PER_WORD<T> <= inner; i++) {
+        const Soon* line = soon[row + i];
 #pragma GCC unroll 1
-        for (i64 stop = k + 8; k < stop; k += 2, line += LINE) __builtin_prefetch(line), step(k), step(k + 1);
+        for (i64 stop = k + 8 / PER_WORD<T>; k < stop; line += LINE) {
+            __builtin_prefetch(line), step(k++);
+            if (PER_WORD<T> == 1) step(k++);
+        }
     }
 #pragma GCC unroll 2
     for (; k < inner; k++) step(k);
     EACH_SUM {
         f32* to = c(row + i) + column + j * W;
+        if (sizeof(T) == 2) sums[i][j] *= factor;
         store(to, add ? sums[i][j] + load(to, W) : sums[i][j], W);
     }
 }
 
 INLINE i64 padded(i64 width) { return parts(width, LINE) * LINE; }
 
+template <class T>
 struct Problem {
     i64 queries, keys, key_heads, group, width, value_width;
-    const f32 *query, *key, *value;  // [N, H, D], [M, K, D], [M, K, Dv]
+    const T *query, *key, *value;  // [N, H, D], [M, K, D], [M, K, Dv]; rows are whole words
     const int32_t *start, *end, *depth;
     i64 window;
     f32 scale, soft_cap;  // a cap of 0 is none
@@ -64,23 +70,26 @@ struct Matrix {
 };
 
 // An array with a row for each query and head.
+template <class T>
 struct ByQuery {
-    const f32* data;
+    const T* data;
     i64 width;
 };
 
 // One thread's view of the tile that it is working on.
+template <class T>
 struct Tile {
-    const Problem& p;
-    std::vector<ByQuery> arrays;  // those that a tile reads or writes
+    static constexpr int PER = PER_WORD<T>;
+    const Problem<T>& p;
+    std::vector<ByQuery<T>> arrays;  // those that a tile reads or writes
     i64 head, lanes, row[LANES], next_row[LANES], fetched;
     Ints token[VECTORS], depth[VECTORS];
     std::vector<int32_t> seen;
-    const f32 *keys[KEYS + ROWS] = {}, *values[KEYS + ROWS] = {};  // the spare ones are only ever fetched
-    Matrix queries_t, scores, slopes;
+    const T *keys[KEYS + ROWS] = {}, *values[KEYS + ROWS] = {};  // the spare ones are only ever fetched
+    Matrix queries_t{p.width / PER, LANES}, scores{KEYS, LANES}, slopes{KEYS, LANES};
+    Matrix paired_rows{KEYS / 2 * (PER - 1), std::max(p.width, p.value_width)}, rounded{KEYS / 2 * (PER - 1), LANES};
 
-    Tile(const Problem& p, std::vector<ByQuery> arrays)
-        : p(p), arrays(arrays), queries_t(p.width, LANES), scores(KEYS, LANES), slopes(KEYS, LANES) {}
+    Tile(const Problem<T>& p, std::vector<ByQuery<T>> arrays) : p(p), arrays(arrays) {}
 
     void open(i64 key_head, i64 tile, i64 next_tile) {
         head = key_head, lanes = std::min<i64>(LANES, p.queries * p.group - tile * LANES), fetched = 0;
@@ -111,46 +120,83 @@ struct Tile {
     void fetch_for_next_tile() {
         for (i64 stop = std::min<i64>(LANES, fetched + 4 / arrays.size()); fetched < stop; fetched++)
             for (auto [data, width] : arrays)
-                for (i64 at = 0; at < width; at += LINE) fetch_line(data + next_row[fetched] * width + at);
+                for (i64 at = 0; at < width; at += LINE * PER) fetch_line(data + next_row[fetched] * width + at);
     }
 
-    // c(row) = the sum over k of a(row, k) * b[k], or += with `add`. Rows of c are as wide as those of b.
+    // c(row) = the sum over words k of a(row, k) * b[k], or += with `add`. Rows of c are as wide as those of b.
     // The start of soon[row] is fetched while that row is computed.
-    template <class Left, class Result>
-    __attribute__((noinline)) void product(Left a, Matrix& b, Result c, i64 rows, i64 inner, bool add,
-                                           const f32* const* soon = nullptr) {
+    // `factor` is one that the reading of b was given: fp32 took it there, and bf16, which would round, takes it here.
+    template <class Left, class Result, class Soon = f32>
+    __attribute__((noinline)) void product(Left a, Matrix& b, Result c, i64 rows, i64 inner, f32 factor, bool add,
+                                           const Soon* const* soon = nullptr) {
         auto columns = [&](auto vectors, i64 at) __attribute__((always_inline)) {
+#define PATCH(R) product_patch<T, R, vectors>(a, b.data, b.width, c, row, at, inner, factor, add, soon), row += R
             i64 row = 0;
-            for (; rows - row >= ROWS; row += ROWS, fetch_for_next_tile())
-                product_patch<ROWS, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
-            if (rows - row >= 4) product_patch<4, vectors>(a, b.data, b.width, c, row, at, inner, add, soon), row += 4;
-            if (rows - row >= 2) product_patch<2, vectors>(a, b.data, b.width, c, row, at, inner, add, soon), row += 2;
-            if (row < rows) product_patch<1, vectors>(a, b.data, b.width, c, row, at, inner, add, soon);
+            while (rows - row >= ROWS) PATCH(ROWS), fetch_for_next_tile();
+            if (rows - row >= 4) PATCH(4);
+            if (rows - row >= 2) PATCH(2);
+            if (row < rows) PATCH(1);
         };
         i64 at = 0;
         for (; b.width - at >= COLUMNS * W; at += COLUMNS * W) columns(std::integral_constant<int, COLUMNS>(), at);
         for (; at < b.width; at += W) columns(std::integral_constant<int, 1>(), at);
     }
-    // Some rows as a product's left factor, and their transpose.
-    static auto along(const f32* const* rows) { return [rows](i64 j, i64 d) { return rows[j][d]; }; }
-    static auto across(const f32* const* rows) { return [rows](i64 d, i64 j) { return rows[j][d]; }; }
 
-    void read_across(const f32* from, i64 width, f32 factor, Matrix& to) {
+    // [count, LANES]: each of the rows times each query's row of `by_query_t`.
+    void match(const T* const* rows, i64 count, i64 width, Matrix& by_query_t, f32 factor, Matrix& to) {
+        auto along = [rows](i64 j, i64 k) { return rows[j] + k * PER; };
+        product(along, by_query_t, to.rows(), count, width / PER, factor, false, rows + ROWS);
+    }
+
+    // [width, LANES]: for each query, the sum of the rows under its `weights` [count, LANES].
+    void weigh(const T* const* rows, i64 count, i64 width, Matrix& weights, Matrix& to, bool add) {
+        if constexpr (PER == 1) {
+            product([rows](i64 d, i64 j) { return rows[j] + d; }, weights, to.rows(), width, count, 1, add);
+        } else {
+            for (i64 j = 0; j < count; j += 2) {
+                const T *above = rows[j], *below = j + 1 < count ? rows[j + 1] : nullptr;
+                f32 *pairs = paired_rows[j / 2], *pulls = rounded[j / 2], *given = weights[j];
+                each_vector(width, VECTOR_BODY(at, n) {
+                    store(pairs + at, words_down(above + at, below ? below + at : below, n), W);
+                });
+                UNROLLED for (int at = 0; at < LANES; at += W)
+                    store(pulls + at, words_down(load(given + at, W), below ? load(given + LANES + at, W) : Vec{}), W);
+            }
+            auto across = [row = paired_rows.rows()](i64 d, i64 k) { return row(k) + d; };
+            product(across, rounded, to.rows(), width, parts(count, 2), 1, add);
+        }
+    }
+
+    // Adds to each of the `sums` the queries' rows of `by_query`, under that key's `weights` [count, LANES].
+    void spread(Matrix& weights, i64 count, Matrix& by_query, f32 factor, f32* const* sums) {
+        const f32* given = weights.data;
+        T* factors = (T*)(PER == 1 ? weights : rounded).data;
+        for (i64 at = 0; PER == 2 && at < count * LANES; at += W) store(factors + at, load(given + at, W), W);
+        product([factors](i64 j, i64 k) { return factors + j * LANES + k * PER; }, by_query,
+                [sums](i64 j) { return sums[j]; }, count, parts(lanes, PER), factor, true, sums);
+    }
+
+    // The tile's rows of an array, as words [width / PER, LANES].
+    void read_across(const T* from, i64 width, f32 factor, Matrix& to) {
         for (int v = 0; v < VECTORS; v++)
-            each_vector(width, VECTOR_BODY(at, n) {
+            each_vector(width / PER, VECTOR_BODY(at, n) {
                 Vec square[W];
-                UNROLLED for (int i = 0; i < W; i++) square[i] = load(from + row[v * W + i] * width + at, n);
+                UNROLLED for (int i = 0; i < W; i++)
+                    square[i] = words_along(from + row[v * W + i] * width + at * PER, n * PER);
                 transpose(square);
-                for (i64 d = 0; d < n; d++) to.at(at + d, v) = square[d] * factor;
+                for (i64 d = 0; d < n; d++) to.at(at + d, v) = PER == 1 ? square[d] * factor : square[d];
             });
     }
-    void read_down(const f32* from, i64 width, f32 factor, Matrix& to) {
-        for (i64 lane = 0; lane < lanes; lane++)
+    // And as words [lanes / PER, width].
+    void read_down(const T* from, i64 width, f32 factor, Matrix& to) {
+        for (i64 lane = 0; lane < lanes; lane += PER)
             each_vector(width, VECTOR_BODY(at, n) {
-                store(to[lane] + at, load(from + row[lane] * width + at, n) * factor, n);
+                const T* below = lane + 1 < lanes ? from + row[lane + 1] * width + at : nullptr;
+                Vec words = words_down(from + row[lane] * width + at, below, n);
+                store(to[lane / PER] + at, PER == 1 ? words * factor : words, n);
             });
     }
-    void write_across(Matrix& from, i64 width, const f32* factors, f32* to) {
+    void write_across(Matrix& from, i64 width, const f32* factors, T* to) {
         for (int v = 0; v < VECTORS; v++)
             each_vector(width, VECTOR_BODY(at, n) {
                 Vec square[W] = {};
@@ -167,7 +213,7 @@ struct Tile {
         i64 count = std::min<i64>(KEYS, seen.size() - first);
         for (i64 j = 0; j < count; j++)
             keys[j] = p.key + place(first + j) * p.width, values[j] = p.value + place(first + j) * p.value_width;
-        product(along(keys), queries_t, scores.rows(), count, p.width, false, keys + ROWS);
+        match(keys, count, p.width, queries_t, p.scale, scores);
         for (i64 j = 0; j < count && p.soft_cap; j++)
             for (int v = 0; v < VECTORS; v++) {
                 Vec t = 2 * sigmoid(scores.at(j, v) * (2 / p.soft_cap)) - 1;
@@ -189,10 +235,11 @@ struct Tile {
 
 #define EACH_SCORE for (i64 j = 0; j < count; j++) UNROLLED for (int v = 0; v < VECTORS; v++)
 
-void forward(i64 threads, const Problem& p, const f32* sinks, f32* output, f32* log_total) {
+template <class T>
+void forward(i64 threads, const Problem<T>& p, const f32* sinks, T* output, f32* log_total) {
 #pragma omp parallel num_threads(threads) if (p.tiles() > 1)
     {
-        Tile tile(p, {{p.query, p.width}, {output, p.value_width}});
+        Tile<T> tile(p, {{p.query, p.width}, {output, p.value_width}});
         Matrix output_t(p.value_width, LANES), state(2, LANES);
         f32 *top = state[0], *mass = state[1];
         i64 tasks = p.tiles() * p.key_heads;
@@ -216,7 +263,7 @@ void forward(i64 threads, const Problem& p, const f32* sinks, f32* output, f32* 
                 }
                 for (i64 d = 0, width = first ? p.value_width : 0; d < width; d++)
                     UNROLLED for (int v = 0; v < VECTORS; v++) sums[d][v] *= shrink[v];
-                tile.product(Tile::across(tile.values), tile.scores, output_t.rows(), p.value_width, count, first > 0);
+                tile.weigh(tile.values, count, p.value_width, tile.scores, output_t, first > 0);
             }
             for (i64 lane = 0; lane < tile.lanes; lane++) {
                 log_total[tile.row[lane]] = top[lane] + std::log(mass[lane]);
@@ -229,11 +276,12 @@ void forward(i64 threads, const Problem& p, const f32* sinks, f32* output, f32* 
 
 // d_key and d_value are [splits, M, K, padded(D)]. Each (split, key head) is one thread's, so sums have a fixed
 // order. `expected` [N, H] gets each output times its gradient.
-void backward(i64 threads, const Problem& p, const f32* output, const f32* log_total, const f32* d_output, i64 splits,
-              f32* d_query, f32* d_key, f32* d_value, f32* expected) {
+template <class T>
+void backward(i64 threads, const Problem<T>& p, const T* output, const f32* log_total, const T* d_output, i64 splits,
+              T* d_query, f32* d_key, f32* d_value, f32* expected) {
 #pragma omp parallel num_threads(threads) if (p.tiles() > 1)
     {
-        Tile tile(p, {{p.query, p.width}, {output, p.value_width}, {d_output, p.value_width}, {d_query, p.width}});
+        Tile<T> tile(p, {{p.query, p.width}, {output, p.value_width}, {d_output, p.value_width}, {d_query, p.width}});
         Matrix queries(LANES, p.width), d_answers(LANES, p.value_width), d_answers_t(p.value_width, LANES);
         Matrix d_queries_t(p.width, LANES), d_scores(KEYS, LANES), state(3, LANES);
         std::fill_n(state[2], LANES, p.scale);
@@ -244,18 +292,18 @@ void backward(i64 threads, const Problem& p, const f32* output, const f32* log_t
                 tile.read_down(p.query, p.width, p.scale, queries);
                 tile.read_down(d_output, p.value_width, 1, d_answers);
                 tile.read_across(d_output, p.value_width, 1, d_answers_t);
-                for (i64 lane = 0; lane < tile.lanes; lane++) {
-                    const f32* answer = output + tile.row[lane] * p.value_width;
+                for (i64 lane = 0; lane < LANES; lane++) {  // a spare lane may share a word with the last
+                    i64 place = tile.row[lane] * p.value_width;
                     Vec sum{};
-                    each_vector(p.value_width,
-                                VECTOR_BODY(at, n) { sum += load(answer + at, n) * load(d_answers[lane] + at, n); });
+                    each_vector(p.value_width, VECTOR_BODY(at, n) {
+                        sum += load(output + place + at, n) * load(d_output + place + at, n);
+                    });
                     state[0][lane] = log_total[tile.row[lane]];
                     state[1][lane] = expected[tile.row[lane]] = total(sum);
                 }
                 for (i64 first = 0, count; first < (i64)tile.seen.size(); first += count) {
                     count = tile.score(first);
-                    tile.product(Tile::along(tile.values), d_answers_t, d_scores.rows(), count, p.value_width, false,
-                                 tile.values + ROWS);
+                    tile.match(tile.values, count, p.value_width, d_answers_t, 1, d_scores);
                     Vec(*weights)[VECTORS] = tile.scores.vectors(), (*d)[VECTORS] = d_scores.vectors();
                     Vec(*by_lane)[VECTORS] = state.vectors();
                     EACH_SCORE {
@@ -263,16 +311,15 @@ void backward(i64 threads, const Problem& p, const f32* output, const f32* log_t
                         d[j][v] = weights[j][v] * (d[j][v] - by_lane[1][v]);
                     }
                     if (p.soft_cap) EACH_SCORE d[j][v] *= tile.slopes.at(j, v);
-                    tile.product(Tile::across(tile.keys), d_scores, d_queries_t.rows(), p.width, count, first > 0);
-                    auto add_to_keys = [&](Matrix& by_key, Matrix& by_query, f32* sums) {
+                    tile.weigh(tile.keys, count, p.width, d_scores, d_queries_t, first > 0);
+                    auto add_to_keys = [&](Matrix& by_key, Matrix& by_query, f32 factor, f32* sums) {
                         f32* rows[KEYS];
                         for (i64 j = 0; j < count; j++)
                             rows[j] = sums + (split * p.keys * p.key_heads + tile.place(first + j)) * by_query.width;
-                        tile.product([a = by_key.data](i64 j, i64 lane) { return a[j * LANES + lane]; }, by_query,
-                                     [&](i64 j) { return rows[j]; }, count, tile.lanes, true, rows);
+                        tile.spread(by_key, count, by_query, factor, rows);
                     };
-                    add_to_keys(tile.scores, d_answers, d_value);
-                    add_to_keys(d_scores, queries, d_key);
+                    add_to_keys(tile.scores, d_answers, 1, d_value);
+                    add_to_keys(d_scores, queries, p.scale, d_key);
                 }
                 tile.write_across(d_queries_t, p.width, state[2], d_query);
             }
@@ -289,15 +336,19 @@ void backward(i64 threads, const Problem& p, const f32* output, const f32* log_t
      window, scale, soft_cap}
 
 template <class T>
-void attention(i64 threads, PROBLEM, const f32* sinks, f32* output, f32* log_total) {
-    forward(threads, AS_PROBLEM, sinks, output, log_total);
+void attention(i64 threads, PROBLEM, const f32* sinks, T* output, f32* log_total) {
+    forward<T>(threads, AS_PROBLEM, sinks, output, log_total);
 }
 
 template <class T>
-void attention_backward(i64 threads, PROBLEM, const f32* output, const f32* log_total, const f32* d_output, i64 splits,
-                        f32* d_query, f32* d_key, f32* d_value, f32* expected) {
-    backward(threads, AS_PROBLEM, output, log_total, d_output, splits, d_query, d_key, d_value, expected);
+void attention_backward(i64 threads, PROBLEM, const T* output, const f32* log_total, const T* d_output, i64 splits,
+                        T* d_query, f32* d_key, f32* d_value, f32* expected) {
+    backward<T>(threads, AS_PROBLEM, output, log_total, d_output, splits, d_query, d_key, d_value, expected);
 }
 
 EXPORT(attention, f32)
 EXPORT(attention_backward, f32)
+#ifdef BF16_PRODUCTS
+EXPORT(attention, bf16)
+EXPORT(attention_backward, bf16)
+#endif

@@ -4,8 +4,8 @@
 // Waking the other threads costs more than a small array takes.
 #define OVER_ROWS _Pragma("omp parallel for num_threads(threads) schedule(static) if (rows * width > 16384)")
 
-template <class T>
-void rms_norm(i64 threads, i64 rows, i64 width, const T* x, const f32* weight, f32 epsilon, T* y, f32* factor) {
+template <class T, class Y = T>
+void rms_norm(i64 threads, i64 rows, i64 width, const T* x, const f32* weight, f32 epsilon, Y* y, f32* factor) {
     OVER_ROWS
     for (i64 row = 0; row < rows; row++) {
         const T* in = x + row * width;
@@ -19,12 +19,13 @@ void rms_norm(i64 threads, i64 rows, i64 width, const T* x, const f32* weight, f
 }
 
 // Each thread adds to its own row of d_weight [threads, width], so that the sum's order is fixed.
-template <class T>
+template <class T, class Y = T>
 void rms_norm_backward(i64 threads, i64 rows, i64 width, const T* x, const f32* weight, const f32* factor,
-                       const T* d_y, T* d_x, f32* d_weight) {
+                       const Y* d_y, T* d_x, f32* d_weight) {
     OVER_ROWS
     for (i64 row = 0; row < rows; row++) {
-        const T *in = x + row * width, *d_out = d_y + row * width;
+        const T* in = x + row * width;
+        const Y* d_out = d_y + row * width;
         f32 f = factor[row], *sums = d_weight + omp_get_thread_num() * width;
         Vec along{};
         each_vector(width, VECTOR_BODY(at, n) {
@@ -98,3 +99,7 @@ void accumulate(i64 threads, i64 rows, i64 width, const T* x, f32* sums) {
     EXPORT(swiglu_backward, T) EXPORT(rotate, T) EXPORT(accumulate, T)
 EXPORT_ALL(f32)
 EXPORT_ALL(bf16)
+extern "C" {
+auto rounded_rms_norm_bf16 = &rms_norm<f32, bf16>;
+auto rounded_rms_norm_backward_bf16 = &rms_norm_backward<f32, bf16>;
+}

@@ -11,9 +11,11 @@ from sapwood.kernels.linear import Weight
 from sapwood.kernels.products import add_product, product
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounded: bool = False) -> Tensor:
+    """With `rounded`, the result is in bf16 whatever it is given."""
     x = x.to(torch.promote_types(x.dtype, weight.dtype))
-    return _RMSNorm.apply(x.contiguous(), weight.float().contiguous().view(x.shape[-1]), float(epsilon))
+    dtype = torch.bfloat16 if rounded else x.dtype
+    return _RMSNorm.apply(x.contiguous(), weight.float().contiguous().view(x.shape[-1]), float(epsilon), dtype)
 
 
 def gated_mlp(x: Tensor, gate: Weight, up: Weight, down: Weight) -> Tensor:
@@ -31,9 +33,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        y, factor = empty(x, *x.shape), weight.new_empty(x.numel() // len(weight))
-        call("rms_norm", x.dtype, len(factor), len(weight), x, weight, epsilon, y, factor)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        y, factor = empty(x.new_empty(0, dtype=dtype), *x.shape), weight.new_empty(x.numel() // len(weight))
+        ctx.kernel = "rms_norm" if dtype == x.dtype else "rounded_rms_norm"
+        call(ctx.kernel, dtype, len(factor), len(weight), x, weight, epsilon, y, factor)
         ctx.save_for_backward(x, weight, factor)
         return y
 
@@ -41,8 +44,9 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, factor = ctx.saved_tensors
         d_x, d_weight = empty(x, *x.shape), weight.new_zeros(torch.get_num_threads(), len(weight))
-        call("rms_norm_backward", x.dtype, len(factor), len(weight), x, weight, factor, d_y.contiguous(), d_x, d_weight)
-        return d_x, d_weight.sum(0), None
+        given = len(factor), len(weight), x, weight, factor, d_y.contiguous()
+        call(f"{ctx.kernel}_backward", d_y.dtype, *given, d_x, d_weight)
+        return d_x, d_weight.sum(0), None, None
 
 
 class _GatedMLP(torch.autograd.Function):

@@ -9,6 +9,12 @@
 #include <utility>
 #include <vector>
 
+// AMD's cores (SSE4a is theirs alone) multiply pairs of bf16 at twice the rate of fp32. Intel's gain only from AMX.
+#if defined(__AVX512BF16__) && defined(__SSE4A__)
+#define BF16_PRODUCTS
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
 constexpr int W = 16;
 #elif defined(__AVX__)
@@ -39,32 +45,75 @@ INLINE Vec load(const f32* from, i64 n) {
     return v;
 }
 INLINE Vec load(const bf16* from, i64 n) {
+#ifdef BF16_PRODUCTS
+    return (Vec)((Bits)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1 << n) - 1, from)) << 16);
+#else
     Halves h{};
     memcpy(&h, from, 2 * n);
     return (Vec)(__builtin_convertvector(h, Bits) << 16);
+#endif
 }
 INLINE void store(f32* to, Vec v, i64 n) { memcpy(to, &v, 4 * n); }
 INLINE void store(bf16* to, Vec v, i64 n) {
+#ifdef BF16_PRODUCTS
+    _mm256_mask_storeu_epi16(to, (1 << n) - 1, (__m256i)_mm512_cvtneps_pbh(v));
+#else
     Bits bits = (Bits)v, nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
     Halves h = __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7FC0, Halves);
     memcpy(to, &h, 2 * n);
+#endif
 }
 
-// sums[i][j] += left(i) * the j-th vector at `right`: one step of a matrix product whose sums fill the registers.
-template <int R, int C, class Left>
+// Products go along their inner size in words: one fp32, or two bf16 in a row. A word travels as the bits of a float.
+template <class T>
+constexpr int PER_WORD = 4 / sizeof(T);
+
+// The words of n numbers in a row, which fit one vector.
+template <class T>
+INLINE Vec words_along(const T* from, i64 n) {
+    Vec v{};
+    memcpy(&v, from, sizeof(T) * n);
+    return v;
+}
+
+// The words of n columns of a matrix. With bf16, `below` is the next row, or null for zeros.
+INLINE Vec words_down(const f32* from, const f32*, i64 n) { return load(from, n); }
+INLINE Vec words_down(const bf16* from, const bf16* below, i64 n) {
+    return (Vec)((Bits)load(from, n) >> 16 | (below ? (Bits)load(below, n) : Bits{}));
+}
+
+#ifdef BF16_PRODUCTS
+// The words of two rows, which are rounded on the way.
+INLINE Vec words_down(Vec above, Vec below) {
+    constexpr Bits column = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Vec)_mm512_permutexvar_epi16((__m512i)(column | (column + W) << 16),
+                                         (__m512i)_mm512_cvtne2ps_pbh(below, above));
+}
+#endif
+
+// sums[i][j] += the word at left(i) * the j-th vector of words at `right`: one step of a matrix product of T, whose
+// sums fill the registers.
+template <class T, int R, int C, class Left>
 INLINE void add_outer_product(Vec (&sums)[R][C], Left left, const f32* right) {
     Vec across[C];
     UNROLLED for (int j = 0; j < C; j++) across[j] = load(right + j * W, W);
     UNROLLED for (int i = 0; i < R; i++) {
-        Vec down = splat(left(i));
-        UNROLLED for (int j = 0; j < C; j++) {
-#if defined(__FMA__) && !defined(__AVX512F__)
-            // With only 16 registers, GCC loads a factor again for each use, which takes longer than the arithmetic.
-            asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(down), "v"(across[j]));
-#else
-            sums[i][j] += down * across[j];
+        uint32_t word;
+        memcpy(&word, left(i), 4);
+        Vec down = (Vec)(word + Bits{});
+        UNROLLED for (int j = 0; j < C; j++)
+            if constexpr (sizeof(T) == 2) {
+#ifdef BF16_PRODUCTS
+                sums[i][j] = _mm512_dpbf16_ps(sums[i][j], (__m512bh)down, (__m512bh)across[j]);
 #endif
-        }
+            } else {
+#if defined(__FMA__) && !defined(__AVX512F__)
+                // With only 16 registers, GCC loads a factor again for each use, which takes longer than the sums.
+                asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(down), "v"(across[j]));
+#else
+                sums[i][j] += down * across[j];
+#endif
+            }
     }
 }
 
@@ -96,7 +145,7 @@ INLINE void transpose(Vec (&rows)[W]) {
     }
 }
 
-INLINE void fetch_line(const f32* at) { __builtin_prefetch(at, 0, 2); }  // into the second-level cache
+INLINE void fetch_line(const void* at) { __builtin_prefetch(at, 0, 2); }  // into the second-level cache
 
 INLINE i64 parts(i64 size, i64 most) { return (size + most - 1) / most; }
 
