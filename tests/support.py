@@ -107,3 +107,16 @@ def assert_matches_reference(learner, batch, loss, tolerance=1e-4):
     assert {name: got[name] for name in want} == pytest.approx(want, rel=tolerance, abs=tolerance / 10)
     assert relative_error(learner.gradients(), gradients) <= tolerance
     return got
+
+
+def assert_bf16_is_as_close_as_autocast(model, max_tokens):
+    """To the fp32 gradient."""
+    batch, loss = sw.Rollouts.from_rows(random_rows(1, 12, 30)), sw.losses.SFT()
+    learner = tiny_learner(copy.deepcopy(model), precision="bf16", max_tokens=max_tokens)
+    _, exact = reference_result(learner.policy, batch, loss)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        value, _ = sw.reference.loss(model, batch, loss)
+    value.backward()
+    plain = {name: parameter.grad for name, parameter in model.named_parameters()}
+    learner.forward_backward(batch, loss)
+    assert 0 < relative_error(learner.gradients(), exact) <= 1.5 * relative_error(plain, exact)

@@ -1,17 +1,13 @@
 """The learner against the plain reference, to a relative 1e-4 in fp32."""
 
-import copy
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    assert_bf16_is_as_close_as_autocast,
     assert_matches_reference,
     forests,
-    random_rows,
-    reference_result,
-    relative_error,
     tiny_learner,
     tiny_model,
     tree_nodes,
@@ -86,12 +82,4 @@ def test_bf16_is_no_further_from_fp32_than_plain_bf16(max_tokens, products_count
         monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
         monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)
     model = tiny_model(hidden_size=64, head_dim=16, initializer_range=0.05)
-    batch, loss = sw.Rollouts.from_rows(random_rows(1, 12, 30)), sw.losses.SFT()
-    learner = tiny_learner(copy.deepcopy(model), precision="bf16", max_tokens=max_tokens)
-    _, exact = reference_result(learner.policy, batch, loss)
-    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        value, _ = sw.reference.loss(model, batch, loss)
-    value.backward()
-    plain = {name: parameter.grad for name, parameter in model.named_parameters()}
-    learner.forward_backward(batch, loss)
-    assert 0 < relative_error(learner.gradients(), exact) <= 1.5 * relative_error(plain, exact)
+    assert_bf16_is_as_close_as_autocast(model, max_tokens)

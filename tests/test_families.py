@@ -6,7 +6,14 @@ import logging
 import numpy as np
 import pytest
 import torch
-from support import assert_matches_reference, random_rows, relative_error, tiny_learner, tiny_model
+from support import (
+    assert_bf16_is_as_close_as_autocast,
+    assert_matches_reference,
+    random_rows,
+    relative_error,
+    tiny_learner,
+    tiny_model,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import sapwood as sw
@@ -68,6 +75,14 @@ def test_families_that_share(family):
     policy = sw.load_policy(make(family, SHARING[family]), precision="fp32")
     assert (policy.layout, policy.traits.head.path, policy.traits.holds) == ("tree", "fused", True)
     assert_exact(policy)
+
+
+@pytest.mark.parametrize("family", SHARING)
+def test_families_in_bf16(family):
+    settings = SHARING[family] | {"initializer_range": 0.05}
+    if any("experts" in name for name in settings):  # with every expert chosen, rounding changes no route
+        settings |= {"num_experts" if family == "qwen3_moe" else "num_local_experts": 2}
+    assert_bf16_is_as_close_as_autocast(make(family, settings), max_tokens=4096)
 
 
 @pytest.mark.parametrize("name", APART)
