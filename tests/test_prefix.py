@@ -29,7 +29,7 @@ def test_nested_prefixes_keep_only_their_own_tokens_and_add_gradients_in_fp32():
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_deeply_nested_holds_compute_each_token_once(checkpointing):
     rows = [{"prompt": [1] * (20 + turn), "response": [2] * 12} for turn in range(0, 36, 3)]
-    policy = sw.load_policy(tiny_model("llama"), activation_checkpointing=checkpointing)
+    policy = sw.load_policy(tiny_model("llama"), precision="fp32", activation_checkpointing=checkpointing)
     learner, batch = sw.Learner(policy, max_tokens=16), sw.Rollouts.from_rows(rows)
     assert_matches_reference(learner, batch, sw.losses.SFT())
     assert learner.tokens_by_rank.sum() == 20 + 33 + 12 * 11
