@@ -60,8 +60,8 @@ def _suits_cpu_kernel(a: Tensor, b: Tensor, result: torch.dtype) -> bool:
 
 def _cpu_product(a: Tensor, b: Tensor, result: Tensor, add: bool) -> None:
     # The kernel trusts these sizes with raw memory.
-    if a.shape[1] != len(b) or result.shape != (len(a), b.shape[1]):
-        raise ValueError(f"The product of {a.shape} and {b.shape} does not fit {result.shape}.")
+    if a.shape[1] != len(b) or result.shape != (len(a), b.shape[1]) or result.dtype not in (a.dtype, torch.float32):
+        raise ValueError(f"The product of {a.shape} and {b.shape} does not fit {result.dtype} {result.shape}.")
     results = (result, None) if result.dtype == torch.float32 else (None, result)
     call("product", a.dtype, len(a), *b.shape, *_stored(a), *_stored(b), *results, add)
 

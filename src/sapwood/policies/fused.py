@@ -217,7 +217,7 @@ def _product_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
 def _rms_norm(module: Any, hidden_states: Tensor, *, feeds_products: bool) -> Tensor:
     # Matrix products would each round the result to their own dtype, in a sweep and a copy of their own.
     dtype = (feeds_products and _product_dtype(hidden_states, module.weight)) or hidden_states.dtype
-    if gpu.takes(hidden_states) and (kernel := gpu.rms_norm_for(hidden_states, module.weight, dtype)):
+    if kernel := gpu.rms_norm_for(hidden_states, module.weight, dtype):
         return kernel(hidden_states, module.weight, module.variance_epsilon, dtype)
     if takes(hidden_states, module.weight) and module.weight.shape == hidden_states.shape[-1:]:
         rounded = feeds_products and dtype == torch.bfloat16

@@ -65,7 +65,8 @@ class _Attention(torch.autograd.Function):
         splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)
         d_query, expected = empty(query, *query.shape), torch.empty_like(log_total)
         d_key, d_value = (
-            empty(expected, splits, *x.shape[:2], x.shape[2] + -x.shape[2] % _LINE).zero_() for x in (key, value)
+            empty(x, splits, *x.shape[:2], x.shape[2] + -x.shape[2] % _LINE, dtype=torch.float32).zero_()
+            for x in (key, value)
         )
         given = *_problem(query, key, value, ctx.settings), output, log_total, d_output.contiguous(), splits
         call("attention_backward", query.dtype, *given, d_query, d_key, d_value, expected)

@@ -34,7 +34,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        y, factor = empty(x.new_empty(0, dtype=dtype), *x.shape), weight.new_empty(x.numel() // len(weight))
+        y, factor = empty(x, *x.shape, dtype=dtype), weight.new_empty(x.numel() // len(weight))
         ctx.kernel = "rms_norm" if dtype == x.dtype else "rounded_rms_norm"
         call(ctx.kernel, dtype, len(factor), len(weight), x, weight, epsilon, y, factor)
         ctx.save_for_backward(x, weight, factor)

@@ -38,12 +38,20 @@ typedef uint16_t Halves __attribute__((vector_size(2 * W)));
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-// The first n lanes come from memory; the others are 0.
-INLINE Vec load(const f32* from, i64 n) {
+// Products go along their inner size in words: one fp32, or two bf16 in a row. A word travels as the bits of a float.
+template <class T>
+constexpr int PER_WORD = 4 / sizeof(T);
+
+// The words of n numbers in a row, which fit one vector.
+template <class T>
+INLINE Vec words_along(const T* from, i64 n) {
     Vec v{};
-    memcpy(&v, from, 4 * n);
+    memcpy(&v, from, sizeof(T) * n);
     return v;
 }
+
+// The first n lanes come from memory; the others are 0.
+INLINE Vec load(const f32* from, i64 n) { return words_along(from, n); }
 INLINE Vec load(const bf16* from, i64 n) {
 #ifdef BF16_PRODUCTS
     return (Vec)((Bits)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1 << n) - 1, from)) << 16);
@@ -62,18 +70,6 @@ INLINE void store(bf16* to, Vec v, i64 n) {
     Halves h = __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7FC0, Halves);
     memcpy(to, &h, 2 * n);
 #endif
-}
-
-// Products go along their inner size in words: one fp32, or two bf16 in a row. A word travels as the bits of a float.
-template <class T>
-constexpr int PER_WORD = 4 / sizeof(T);
-
-// The words of n numbers in a row, which fit one vector.
-template <class T>
-INLINE Vec words_along(const T* from, i64 n) {
-    Vec v{};
-    memcpy(&v, from, sizeof(T) * n);
-    return v;
 }
 
 // The words of n columns of a matrix. With bf16, `below` is the next row, or null for zeros.
