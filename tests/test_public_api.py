@@ -1,6 +1,6 @@
 """Programs are written against these names, arguments, flags and keys. Lines may be added, but not changed or removed.
 
-After adding to the surface: python tests/test_public_api.py > tests/data/public_api.txt
+After adding to the surface: python tests/test_public_api.py > tests/fixtures/public_api.txt
 """
 
 import importlib
@@ -68,7 +68,7 @@ def surface():
 
 
 def test_the_public_surface_is_the_pinned_one():
-    pinned = (Path(__file__).parent / "data" / "public_api.txt").read_text().splitlines()
+    pinned = (Path(__file__).parent / "fixtures" / "public_api.txt").read_text().splitlines()
     assert sorted(set(surface())) == pinned
 
 

@@ -1,7 +1,8 @@
 """Exact, fast policy updates for language, vision-language and robot policies."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from sapwood.exports import on_first_use
 
 if TYPE_CHECKING:
     from sapwood import advantages as advantages
@@ -12,38 +13,37 @@ if TYPE_CHECKING:
     from sapwood import reference as reference
     from sapwood import rewards as rewards
     from sapwood import robots as robots
+    from sapwood.checks.verification import verify as verify
     from sapwood.learner import Learner as Learner
+    from sapwood.loading import load_policy as load_policy
     from sapwood.policies import Policy as Policy
-    from sapwood.policies import load_policy as load_policy
     from sapwood.policies.actions import ActionTokens as ActionTokens
     from sapwood.rollouts import Rollouts as Rollouts
     from sapwood.sampling import sample as sample
-    from sapwood.training import Sampler as Sampler
+    from sapwood.sampling.protocol import Sampler as Sampler
     from sapwood.training import train as train
-    from sapwood.verification import verify as verify
 
-# Names load on first use, so that `sapwood --help` does not wait for torch.
-_MODULES = {"advantages", "correction", "functional", "integrations", "losses", "reference", "rewards", "robots"}
 _HOMES = {
-    "ActionTokens": "policies.actions",
-    "Learner": "learner",
-    "Policy": "policies",
-    "Rollouts": "rollouts",
-    "Sampler": "training",
-    "load_policy": "policies",
-    "sample": "sampling",
-    "train": "training",
-    "verify": "verification",
+    "ActionTokens": "sapwood.policies.actions:ActionTokens",
+    "Learner": "sapwood.learner:Learner",
+    "Policy": "sapwood.policies:Policy",
+    "Rollouts": "sapwood.rollouts:Rollouts",
+    "Sampler": "sapwood.sampling.protocol:Sampler",
+    "advantages": "sapwood.advantages:",
+    "correction": "sapwood.correction:",
+    "functional": "sapwood.functional:",
+    "integrations": "sapwood.integrations:",
+    "load_policy": "sapwood.loading:load_policy",
+    "losses": "sapwood.losses:",
+    "reference": "sapwood.reference:",
+    "rewards": "sapwood.rewards:",
+    "robots": "sapwood.robots:",
+    "sample": "sapwood.sampling:sample",
+    "train": "sapwood.training:train",
+    "verify": "sapwood.checks.verification:verify",
 }
-__all__ = sorted({*_MODULES, *_HOMES})
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"sapwood.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"sapwood.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'sapwood' has no attribute {name!r}")
+__all__ = sorted(_HOMES)
+__getattr__ = on_first_use(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

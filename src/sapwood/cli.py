@@ -82,7 +82,7 @@ def verify(
 def report(folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs to overlay.")]) -> None:
     """Write report.html into the first run's folder."""
     with _plain_errors():
-        from sapwood.training.report import write_report
+        from sapwood.runs.report import write_report
 
         typer.echo(f"Wrote {write_report(folders)}")
 

@@ -7,6 +7,16 @@ from contextlib import contextmanager
 from types import ModuleType
 
 
+class RowError(ValueError):
+    """A fault in some rows of a batch. The message is its parts in order: text, and row numbers as integers.
+
+    The numbers stay apart from the text, so that on several ranks each can be named as its own rank knows it.
+    """
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.args))
+
+
 class UserCodeError(ValueError):
     """The user's own function raised. Its exception is the `__cause__`."""
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from gpu_support import DTYPES, TOLERANCE, bidirectional_mask, error, random_mask, tree_mask, visible
+
+from tests.gpu.support import DTYPES, TOLERANCE, bidirectional_mask, error, random_mask, tree_mask, visible
 
 pytest.importorskip("triton")
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from gpu_support import DTYPES, error, grouped_batch, plain_result, tiny_model, tiny_policy
 from transformers.integrations import moe
 
 import sapwood as sw
-from sapwood.policies import fused
+from sapwood.models import fused
+from tests.gpu.support import DTYPES, error, grouped_batch, plain_result, tiny_model, tiny_policy
 
 # Every token goes to every expert, so that rounding cannot change its route.
 FAMILIES = {

@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 import torch
-from gpu_support import TOLERANCE, error, tree_mask
+
+from tests.gpu.support import TOLERANCE, error, tree_mask
 
 pytest.importorskip("triton")
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from gpu_support import DTYPES, TOLERANCE, error
+
+from tests.gpu.support import DTYPES, TOLERANCE, error
 
 pytest.importorskip("triton")
 

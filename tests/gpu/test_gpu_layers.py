@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from gpu_support import DTYPES, TOLERANCE, error
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from tests.gpu.support import DTYPES, TOLERANCE, error
 
 pytest.importorskip("triton")
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from gpu_support import DTYPES, error, grouped_batch, plain_result, tiny_model, tiny_policy
 
 import sapwood as sw
+from tests.gpu.support import DTYPES, error, grouped_batch, plain_result, tiny_model, tiny_policy
 
 LOSS = sw.losses.PPO() - 0.1 * sw.losses.Entropy()
 WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention"] * 2}

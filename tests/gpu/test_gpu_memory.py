@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from gpu_support import VOCABULARY, tiny_model, tiny_policy
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 import sapwood as sw
+from sapwood.models.fused import FusedLayers
+from sapwood.models.traits import HeadForm, Traits
 from sapwood.policies import Policy, memory
-from sapwood.policies.fused import FusedLayers
-from sapwood.policies.traits import HeadForm, Traits
+from tests.gpu.support import VOCABULARY, tiny_model, tiny_policy
 
 GIB = 1 << 30
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -5,10 +5,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from gpu_support import DTYPES, tiny_model, tiny_policy
 
 import sapwood as sw
 from sapwood.sampling import decoders
+from tests.gpu.support import DTYPES, tiny_model, tiny_policy
 
 PROMPTS = [[1, 5, 6, 7, 9, 3], [1, 5, 9]]
 

@@ -4,9 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from gpu_support import random_mask, tree_mask, visible
 
 from sapwood.kernels.gpu import schedule
+from tests.gpu.support import random_mask, tree_mask, visible
 
 
 def visited(plan, shape):

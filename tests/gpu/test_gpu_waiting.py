@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from gpu_support import grouped_batch, tiny_model, tiny_policy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 import sapwood as sw
 from sapwood.kernels.upload import upload
 from sapwood.plan import passes
+from tests.gpu.support import grouped_batch, tiny_model, tiny_policy
 
 # Their results, or the shapes of their results, are computed on the device and needed on the host.
 WAITING = {"_local_scalar_dense", "equal", "is_nonzero", "nonzero", "masked_select", "bincount", "unique_dim"}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from sapwood.distributed.sharding import Sharding
+    from sapwood.parallel.sharding import Sharding
 
 Module = TypeVar("Module", bound=nn.Module)
 

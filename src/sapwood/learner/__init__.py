@@ -1,4 +1,4 @@
-from sapwood.distributed.folders import DamagedCheckpoint
+from sapwood.checkpoint.folders import DamagedCheckpoint
 from sapwood.learner.learner import Learner
 from sapwood.learner.scores import Scores
 

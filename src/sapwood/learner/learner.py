@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from sapwood.checkpoint.folders import publish
 from sapwood.correction import diagnostics
 from sapwood.distributed.access import sharding_of, unsharded, whole
-from sapwood.distributed.folders import publish
 from sapwood.distributed.ranks import agree, all_gather, rank, together, world_size
 from sapwood.distributed.union import Union
 from sapwood.learner.minibatches import split_rows

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.models.prefix import Prefix
 from sapwood.plan import Pass
 from sapwood.policies import Policy, Request
-from sapwood.policies.prefix import Prefix
 
 
 def run_passes(policy: Policy, request: Request, rows: np.ndarray, max_tokens: int) -> tuple[dict[str, Tensor], int]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from sapwood.distributed import checkpoint
+from sapwood.checkpoint import storage
 from sapwood.distributed.access import local, sharding_of
 from sapwood.distributed.ranks import agree, all_gather, rank, together
 from sapwood.policies import Policy
@@ -52,11 +52,11 @@ class Parts:
                 state["extra"] = json.loads(json.dumps(dict(extra or {})))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"`extra` must be a dict that JSON can hold: {error}.") from None
-        checkpoint.write(folder, tensors, state)
+        storage.write(folder, tensors, state)
 
     def load(self, folder: Path) -> dict[str, Any]:
         """Returns the stored state. If the checkpoint is damaged or does not fit, nothing changes."""
-        saved = checkpoint.Checkpoint(folder)
+        saved = storage.Checkpoint(folder)
         state, (weights, base) = saved.state, self._weights()
         shapes = _decode(state["weights"], lambda name: list(saved.describe(name)[0]))
         _compare(folder, "the shape of `{}`", shapes, {name: list(x.shape) for name, x in weights.items()})

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from sapwood.distributed.access import sharding_of
-from sapwood.distributed.layers import find_decoder
-from sapwood.distributed.mesh import mesh_ranks
 from sapwood.distributed.ranks import all_gather, rank, together, world_size
-from sapwood.distributed.sequence import SequenceParallel
-from sapwood.distributed.sharding import Sharding, Step
 from sapwood.distributed.union import MEDIA_NAME, Union
 from sapwood.learner.balance import deal_rows, needed_lengths
 from sapwood.learner.lockstep import Turn, in_step, turns_of
 from sapwood.learner.passes import collect
+from sapwood.models.prefix import Prefix
+from sapwood.models.swaps import replaced
+from sapwood.parallel.layers import find_decoder
+from sapwood.parallel.mesh import mesh_ranks
+from sapwood.parallel.sequence import SequenceParallel
+from sapwood.parallel.sharding import Sharding, Step
 from sapwood.plan import Pass, RangeMask
 from sapwood.policies import Policy, Request
-from sapwood.policies.patching import replaced
-from sapwood.policies.prefix import Prefix
 
 
 class Spread:

@@ -1,6 +1,8 @@
 """Models, as the learner and the sampler see them."""
 
+from sapwood.exports import on_first_use
 from sapwood.policies.base import Features, Policy, Request
-from sapwood.policies.loading import load_policy
 
-__all__ = ["Features", "Policy", "Request", "load_policy"]
+__all__ = ["Features", "Policy", "Request"]
+# Programs import it from here too. sapwood's own code does not.
+__getattr__ = on_first_use(__name__, {"load_policy": "sapwood.loading:load_policy"})

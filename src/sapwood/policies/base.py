@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.distributed.access import copied, sharding_of
-from sapwood.distributed.waiting import due_dtype, frozen_copy
 from sapwood.kernels.head import Head, Scores, Targets, head_loss, head_scores
 from sapwood.kernels.upload import upload
+from sapwood.models.prefix import Prefix
+from sapwood.models.swaps import replaced
+from sapwood.parallel.deferred import due_dtype, frozen_copy
 from sapwood.plan import Pass
-from sapwood.policies.patching import replaced
-from sapwood.policies.prefix import Prefix
 from sapwood.rollouts import Rollouts
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

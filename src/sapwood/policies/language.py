@@ -13,18 +13,18 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from sapwood.kernels.head import Head
+from sapwood.models.adapters import has_adapter, merged, save_adapter
+from sapwood.models.attention import IMPLEMENTATION, Attend, TreeAttend
+from sapwood.models.examination import examine
+from sapwood.models.fused import FusedLayers
+from sapwood.models.heads import fused_head, head_input, hooks_act
+from sapwood.models.layouts import check_layout, choose_layout
+from sapwood.models.media import MediaReader, blaming, media_kinds
+from sapwood.models.prefix import Prefix
+from sapwood.models.swaps import replaced
+from sapwood.models.traits import HeadForm, Traits
 from sapwood.plan import Pass, plan_passes
-from sapwood.policies.adapters import has_adapter, merged, save_adapter
-from sapwood.policies.attention import IMPLEMENTATION, Attend, TreeAttend
 from sapwood.policies.base import Features, Policy
-from sapwood.policies.examination import examine
-from sapwood.policies.fused import FusedLayers
-from sapwood.policies.heads import fused_head, head_input, hooks_act
-from sapwood.policies.layouts import check_layout, choose_layout
-from sapwood.policies.media import MediaReader, blaming, media_kinds
-from sapwood.policies.patching import replaced
-from sapwood.policies.prefix import Prefix
-from sapwood.policies.traits import HeadForm, Traits
 from sapwood.rollouts import Rollouts
 
 VALUE_HEAD_FILE = "value_head.safetensors"

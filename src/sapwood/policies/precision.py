@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from sapwood.models.swaps import replaced
 from sapwood.policies.base import Policy
-from sapwood.policies.patching import replaced
 
 
 @contextmanager

@@ -1,21 +1,30 @@
-"""Robot policies in Gymnasium environments."""
+"""Robot policies, and the Gymnasium environments that they act in."""
 
-from sapwood.policies.robot_small import SmallVLA
-from sapwood.robots.acting import Agent
-from sapwood.robots.collector import Collector
-from sapwood.robots.meta_world import metaworld_scene
-from sapwood.robots.scenes import Observation, Scene
-from sapwood.robots.task import MetaWorld, RobotTask
-from sapwood.rollouts.trajectories import pad_trajectories
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Agent",
-    "Collector",
-    "MetaWorld",
-    "Observation",
-    "RobotTask",
-    "Scene",
-    "SmallVLA",
-    "metaworld_scene",
-    "pad_trajectories",
-]
+from sapwood.exports import on_first_use
+
+if TYPE_CHECKING:
+    from sapwood.robots.acting import Agent as Agent
+    from sapwood.robots.collector import Collector as Collector
+    from sapwood.robots.meta_world import metaworld_scene as metaworld_scene
+    from sapwood.robots.scenes import Observation as Observation
+    from sapwood.robots.scenes import Scene as Scene
+    from sapwood.robots.small_vla import SmallVLA as SmallVLA
+    from sapwood.rollouts.trajectories import pad_trajectories as pad_trajectories
+    from sapwood.tasks.robots import MetaWorld as MetaWorld
+    from sapwood.tasks.robots import RobotTask as RobotTask
+
+_HOMES = {
+    "Agent": "sapwood.robots.acting:Agent",
+    "Collector": "sapwood.robots.collector:Collector",
+    "MetaWorld": "sapwood.tasks.robots:MetaWorld",
+    "Observation": "sapwood.robots.scenes:Observation",
+    "RobotTask": "sapwood.tasks.robots:RobotTask",
+    "Scene": "sapwood.robots.scenes:Scene",
+    "SmallVLA": "sapwood.robots.small_vla:SmallVLA",
+    "metaworld_scene": "sapwood.robots.meta_world:metaworld_scene",
+    "pad_trajectories": "sapwood.rollouts.trajectories:pad_trajectories",
+}
+__all__ = sorted(_HOMES)
+__getattr__ = on_first_use(__name__, _HOMES)

@@ -11,7 +11,7 @@ from sapwood.policies import Policy
 from sapwood.policies.actions import ActionTokens
 from sapwood.robots.scenes import Observation
 from sapwood.rollouts import Rollouts
-from sapwood.sampling import sample
+from sapwood.sampling.builtin import sample
 
 #: From a frame for each camera and an instruction to `input_ids` and the model's other tensors, as a batch of one.
 Encoder = Callable[[Sequence[np.ndarray], str], Mapping[str, Any]]

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from sapwood.kernels import gpu
 from sapwood.kernels.attention import probabilities
-from sapwood.policies.attention import TreeAttend
-from sapwood.policies.continuation import Continuation
+from sapwood.models.attention import TreeAttend
+from sapwood.models.continuation import Continuation
+from sapwood.models.media import blaming, media_kinds
 from sapwood.policies.language import LanguagePolicy
-from sapwood.policies.media import blaming, media_kinds
 from sapwood.policies.memory import prefill_tokens
 from sapwood.rollouts import Rollouts
 

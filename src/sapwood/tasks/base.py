@@ -64,7 +64,7 @@ class Task:
         self.teacher: Learner | None = None
 
     def load_policy(self) -> Policy:
-        from sapwood.policies import load_policy
+        from sapwood.loading import load_policy
 
         if self.config.model is None:
             raise ValueError('`model` is missing. Name a hub model or a folder: model = "...".')

@@ -5,18 +5,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sapwood.agents.environments import Environment
+from sapwood.agents.episodes import Episode, play
+from sapwood.chat.encoding import Encoder, Prompt, prompt_of
 from sapwood.config import Config
+from sapwood.data.tables import Example, columns_of, prompt_key, read_splits
 from sapwood.distributed import all_gather, rank, together
 from sapwood.learner import Learner
 from sapwood.policies import Policy
 from sapwood.rollouts import Rollouts
+from sapwood.sampling.protocol import OwnSampler, Sampler
 from sapwood.tasks.base import Draw, Outcome
-from sapwood.tasks.encoding import Encoder, Prompt, prompt_of
-from sapwood.tasks.environments import Environment
-from sapwood.tasks.episodes import Episode, play
-from sapwood.tasks.sampler import OwnSampler, Sampler
 from sapwood.tasks.scoring import Scorer
-from sapwood.tasks.tables import Example, columns_of, prompt_key, read_splits
 from sapwood.tasks.text import EVAL_CHUNK, TextTask
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from sapwood.config import Config
+from sapwood.data.tables import Example, read_examples
 from sapwood.learner import Learner
 from sapwood.policies import Policy
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome
 from sapwood.tasks.prompts import Prompts
-from sapwood.tasks.tables import Example, read_examples
 from sapwood.tasks.text import TextTask
 
 

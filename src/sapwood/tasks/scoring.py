@@ -10,11 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from sapwood import rewards
+from sapwood.agents.calling import bind, call_all, name_of, required_keywords
 from sapwood.config import Config
 from sapwood.config.project import check_options, construct
+from sapwood.data.tables import Example, columns_of
 from sapwood.errors import suggest
-from sapwood.tasks.calling import bind, call_all, name_of, required_keywords
-from sapwood.tasks.tables import Example, columns_of
 
 _BUILT_IN = {"exact": rewards.Exact, "regex": rewards.Regex, "math": rewards.Math, "length": rewards.Length}
 _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

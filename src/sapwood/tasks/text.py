@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from sapwood.data.tables import Example, digest
 from sapwood.policies import Policy
 from sapwood.tasks.base import Task
-from sapwood.tasks.tables import Example, digest
 
 #: Held-out examples that go through the model together.
 EVAL_CHUNK = 256

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from sapwood.chat.encoding import MAX_BYTES_PER_TOKEN, Encoder, check_messages, prompt_of, utf8_size
+from sapwood.chat.images import Messages
 from sapwood.config import Config
+from sapwood.data.tables import Example, read_splits, require_column
 from sapwood.distributed import together
 from sapwood.learner import Learner
 from sapwood.policies import Policy
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome
-from sapwood.tasks.encoding import MAX_BYTES_PER_TOKEN, Encoder, check_messages, prompt_of, utf8_size
-from sapwood.tasks.images import Messages
-from sapwood.tasks.tables import Example, read_splits, require_column
 from sapwood.tasks.text import EVAL_CHUNK, TextTask
 
 #: What comes before a reply, and the reply.

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config import Config, load_config
-from sapwood.tasks.sampler import Sampler
-from sapwood.training.results import Run
+from sapwood.runs.results import Run
+from sapwood.sampling.protocol import Sampler
 
 __all__ = ["Run", "Sampler", "train"]
 

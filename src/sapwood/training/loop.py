@@ -15,12 +15,12 @@ from sapwood.config import Config
 from sapwood.distributed import all_gather, rank, together, world_size
 from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
+from sapwood.runs.folder import Folder
+from sapwood.runs.results import Run, format_interval
 from sapwood.tasks import Draw, Task
 from sapwood.training import measures
 from sapwood.training.algorithm import Algorithm, build_learner
 from sapwood.training.display import Display
-from sapwood.training.folder import Folder
-from sapwood.training.results import Run, format_interval
 from sapwood.training.resuming import Start, find_start, pinned, settings_of
 from sapwood.training.setup import build_task, frozen_models, restore
 from sapwood.training.signals import Stopped, deferred_signals

@@ -12,8 +12,8 @@ import torch
 from pydantic import BaseModel
 
 from sapwood.config import Config
+from sapwood.runs.folder import Folder, step_of
 from sapwood.tasks import Task
-from sapwood.training.folder import Folder, step_of
 
 # These may change between one start and the next.
 _FREE = re.compile(

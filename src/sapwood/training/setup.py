@@ -5,7 +5,8 @@ from typing import Any
 
 from sapwood.config import Config
 from sapwood.learner import DamagedCheckpoint, Learner
-from sapwood.policies import Policy, load_policy
+from sapwood.loading import load_policy
+from sapwood.policies import Policy
 from sapwood.tasks import Task
 from sapwood.tasks.prompts import Prompts
 from sapwood.tasks.recorded import Recorded

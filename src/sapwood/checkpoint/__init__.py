@@ -1,0 +1,1 @@
+"""Storing checkpoints and exports."""

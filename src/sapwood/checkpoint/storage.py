@@ -1,0 +1,259 @@
+"""Checkpoint folders, on `torch.distributed.checkpoint`.
+
+torch plans who writes and reads which part of each tensor, so any number of ranks can load what any number saved.
+Its own files are pickles, so the storage is this module's: each rank's raw bytes in one file, and a JSON manifest
+with their places and checksums. The manifest comes last, by a rename, which is the moment a checkpoint exists.
+"""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from sapwood.checkpoint.folders import DamagedCheckpoint, beside, check_is_no_file, move, replace_text
+from sapwood.distributed.ranks import agree, all_gather, rank, together, world_size
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+_FORMAT = "sapwood-checkpoint"
+_DATA_FILE = re.compile(r"tensors-[0-9a-f]{8}-\d+\.bin")
+
+
+def write(folder: Path, tensors: Mapping[str, Tensor], state: Any) -> None:
+    """Saves tensors, which may be sharded, and rank 0's JSON `state`. Until it succeeds, `folder` is as it was."""
+    # An earlier checkpoint in the folder keeps its files, under other names, until the new manifest is in place.
+    # Only rank 0 looks: a network file system would go on telling the others that the folder is absent.
+    exists, mark = all_gather((rank() == 0 and folder.exists(), secrets.token_hex(4)))[0]
+    place = folder if exists else beside(folder)
+    try:
+        with together():
+            if rank() == 0:
+                check_is_no_file(folder)
+                shutil.rmtree(beside(folder), ignore_errors=True)
+                place.mkdir(parents=True, exist_ok=True)
+        writer = _Writer(place, f"tensors-{mark}-{rank()}.bin")
+        with _plain_errors():
+            dcp.save(dict(tensors), storage_writer=writer, no_dist=world_size() == 1)
+        with together():
+            if rank() == 0:
+                _commit(place, {"tensors": writer.index, "state": state})
+                if not exists:
+                    move(place, folder)
+    except OSError as error:
+        cause = error.strerror or error
+        failure = OSError(f"Could not save {folder}: {cause}. What was saved before is as it was.")
+        failure.errno = error.errno
+        raise failure from error
+    finally:
+        shutil.rmtree(beside(folder), ignore_errors=True)
+        if rank() == 0:
+            _sweep(folder, mark)
+    all_gather(None)
+
+
+def _commit(place: Path, content: dict[str, Any]) -> None:
+    for name in _data_files(content):
+        if not (place / name).exists():
+            raise ValueError(f"Rank 0 cannot see {place / name}. Save to a file system that all nodes share.")
+    manifest = {"format": _FORMAT, "version": VERSION, "crc32": _checksum(content), "content": content}
+    replace_text(place / MANIFEST, json.dumps(manifest))
+
+
+def _sweep(folder: Path, mark: str) -> None:
+    """Removes data files that the manifest does not name: those of earlier, failed and killed saves."""
+    try:
+        kept = _data_files(_content(folder))
+    except (ValueError, OSError):
+        kept = None  # with no manifest to go by, only this save's own are surely worthless
+    for path in folder.glob("tensors-*"):
+        if _DATA_FILE.fullmatch(path.name) and (mark in path.name if kept is None else path.name not in kept):
+            path.unlink(missing_ok=True)
+
+
+def _data_files(content: dict[str, Any]) -> set[str]:
+    return {chunk["file"] for tensor in content["tensors"].values() for chunk in tensor["chunks"]}
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def _content(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise ValueError(f"There is no checkpoint at {folder}: it is not a folder.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        name, version = manifest["format"], manifest["version"]
+    except FileNotFoundError:
+        raise DamagedCheckpoint(
+            f"{folder} is damaged, or is not a checkpoint from `learner.save`: it has no {MANIFEST}."
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(folder, f"{MANIFEST} cannot be read") from None
+    if name == _FORMAT and version != VERSION:
+        raise ValueError(f"{folder} has version {version!r:.20}, but this sapwood reads {VERSION}. Upgrade sapwood.")
+    content = manifest.get("content")
+    if name != _FORMAT or manifest.get("crc32") != _checksum(content):
+        raise _damaged(folder, f"{MANIFEST} does not match its checksum")
+    if not all(map(_DATA_FILE.fullmatch, _data_files(content))):
+        raise _damaged(folder, f"{MANIFEST} names a file that is not the checkpoint's")
+    return content
+
+
+def _damaged(folder: Path, cause: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"The checkpoint {folder} is damaged: {cause}. Nothing was loaded; use an earlier one.")
+
+
+class Checkpoint:
+    """A saved folder, of which every byte has been checked, so that `read` does not fail halfway."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with together(DamagedCheckpoint):
+            content = _content(folder)
+            self._index: dict[str, Any] = content["tensors"]
+            self.state = content["state"]
+            chunks = [chunk for tensor in self._index.values() for chunk in tensor["chunks"]]
+            for chunk in chunks[rank() :: world_size()]:
+                if zlib.crc32(_read(folder, chunk).numpy().data) != chunk["crc32"]:
+                    raise _damaged(folder, f"{chunk['file']} does not match its checksum")
+        agree(checkpoint=_checksum(content))
+
+    def describe(self, name: str) -> tuple[torch.Size, torch.dtype]:
+        return torch.Size(self._index[name]["shape"]), getattr(torch, self._index[name]["dtype"])
+
+    def read(self, tensors: Mapping[str, Tensor]) -> None:
+        """Fills these tensors, however they are sharded."""
+        stored: dict[str, Any] = {}
+        for name in tensors:
+            shape, dtype = self.describe(name)
+            boxes = [map(torch.Size, (chunk["offsets"], chunk["sizes"])) for chunk in self._index[name]["chunks"]]
+            stored[name] = TensorStorageMetadata(
+                TensorProperties(dtype), shape, [ChunkStorageMetadata(*box) for box in boxes]
+            )
+        reader = _Reader(self._folder, Metadata(stored, storage_data=self._index))
+        with _plain_errors():
+            dcp.load(dict(tensors), storage_reader=reader, no_dist=world_size() == 1)
+
+
+def _read(folder: Path, chunk: dict[str, Any]) -> Tensor:
+    try:
+        with open(folder / chunk["file"], "rb") as file:
+            if chunk["start"] + chunk["bytes"] > os.fstat(file.fileno()).st_size:
+                raise _damaged(folder, f"{chunk['file']} is cut short")
+            file.seek(chunk["start"])
+            data = torch.empty(chunk["bytes"], dtype=torch.uint8)
+            file.readinto(data.numpy().data)
+    except FileNotFoundError:
+        raise _damaged(folder, f"{chunk['file']} is missing") from None
+    return data
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as error:
+        # It is no `Exception`, and holds what went wrong on each rank.
+        raise error.failures[min(error.failures)][0] from None
+
+
+def _done(value: Any) -> Future:
+    future: Future = Future()
+    future.set_result(value)
+    return future
+
+
+class _Storage:
+    """The steps of torch's protocol that have nothing to do here."""
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return True
+
+
+class _Writer(_Storage, dcp.StorageWriter):
+    def __init__(self, folder: Path, name: str) -> None:
+        self._path = folder / name
+        self.index: dict[str, Any] = {}
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        results = []
+        with open(self._path, "xb") as file:
+            for item in plan.items:
+                tensor = planner.resolve_data(item)
+                assert isinstance(tensor, Tensor) and item.index.offset is not None
+                if tensor.numel():
+                    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+                    box = {"offsets": list(item.index.offset), "sizes": list(tensor.shape), "file": self._path.name}
+                    chunk = {**box, "start": file.tell(), "bytes": len(data), "crc32": zlib.crc32(data)}
+                    file.write(data)
+                    results.append(WriteResult(item.index, len(data), chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        return _done(results)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        chunks = defaultdict(list)
+        for result in (result for of_rank in results for result in of_rank):
+            chunks[result.index.fqn].append(result.storage_data)
+        for name, stored in metadata.state_dict_metadata.items():
+            assert isinstance(stored, TensorStorageMetadata)
+            dtype = str(stored.properties.dtype).removeprefix("torch.")
+            self.index[name] = {"dtype": dtype, "shape": list(stored.size), "chunks": chunks[name]}
+
+
+class _Reader(_Storage, dcp.StorageReader):
+    def __init__(self, folder: Path, metadata: Metadata) -> None:
+        self._folder, self._metadata = folder, metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @torch.no_grad()
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future:
+        for item in plan.items:
+            stored, offsets = self._metadata.storage_data[item.storage_index.fqn], item.storage_index.offset
+            chunk = next(chunk for chunk in stored["chunks"] if chunk["offsets"] == list(offsets or ()))
+            data = _read(self._folder, chunk).view(getattr(torch, stored["dtype"])).view(chunk["sizes"])
+            box = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+            planner.resolve_tensor(item).copy_(data[box])
+        return _done(None)

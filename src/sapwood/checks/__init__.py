@@ -1,0 +1,1 @@
+"""Checks of one model against the plain reference, and of a cluster."""

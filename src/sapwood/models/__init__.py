@@ -1,0 +1,1 @@
+"""All that sapwood knows about transformers: reading a model, probing it and running it."""

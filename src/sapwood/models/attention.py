@@ -1,0 +1,90 @@
+"""The one attention function that sapwood registers with transformers.
+
+The model's own code computes queries, keys and values. What happens to them is decided by the `sapwood_attend`
+argument of the model's forward call, which transformers hands down to every attention layer.
+"""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from sapwood.kernels.attention import range_attention
+from sapwood.models.prefix import Prefix
+from sapwood.plan import RangeMask
+
+# For a name that it does not know, transformers builds no mask. It treats names with `flash` or `sdpa` specially.
+IMPLEMENTATION = "sapwood"
+
+
+class Attend(Protocol):
+    def __call__(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """From [N, heads, D] tensors and `range_attention`'s settings to [N, heads, Dv]."""
+
+
+class TreeAttend:
+    """Attention within one pass. With `record`, `states` keeps every layer's keys and values of its own tokens."""
+
+    def __init__(self, mask: RangeMask, prefix: Prefix | None = None, record: bool = False) -> None:
+        self._mask, self._prefix, self._record = mask, prefix, record
+        self._nested = record and prefix is not None
+        self.states: dict[Hashable, Tensor] = {}
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+        if self._record:
+            self.states |= {(layer, "key"): key, (layer, "value"): value}
+        mask, prefix = self._mask, self._prefix
+        if prefix is None:
+            return range_attention(query, key, value, mask, **settings)
+
+        def after_prefix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = prefix.extend((layer, "key"), key), prefix.extend((layer, "value"), value)
+            return range_attention(query, key, value, mask, **settings)
+
+        if not self._nested:
+            return after_prefix(query, key, value)
+        # Otherwise every level of nested holds would keep a copy of all keys and values from the root on.
+        return checkpoint(after_prefix, query, key, value, use_reentrant=False, preserve_rng_state=False)
+
+    def take_states(self) -> dict[Hashable, Tensor]:
+        """Ends the recording: activation checkpointing calls the layers again on the way back."""
+        states, self.states, self._record = self.states, {}, False
+        return states
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,  # [1, H, N, D]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    sapwood_attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **ignored: Any,  # the load-time checks make sure that these mean nothing
+) -> tuple[Tensor, None]:
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = sapwood_attend(
+        module, query, key, value, scale=scale, window=sliding_window, soft_cap=softcap, sinks=s_aux
+    )
+    return output.contiguous()[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, attention)

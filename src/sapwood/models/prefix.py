@@ -1,0 +1,52 @@
+"""A shared prefix that is computed once and held while several passes build on it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from sapwood.models.stand_in import stand_in
+
+
+class Prefix:
+    """Each layer's keys and values, and the hidden states, of the tokens that follow the prefix `before`.
+
+    Passes read them detached, and their gradients add up in fp32. `backward` then goes through these tokens once.
+    """
+
+    def __init__(self, states: dict[Hashable, Tensor], before: Prefix | None = None) -> None:
+        self._states, self._before = states, before
+        # These are there for their `.grad`, and take no memory themselves.
+        self._sums = {
+            name: x.new_zeros((), dtype=_wide(x)).expand(x.shape).requires_grad_(x.requires_grad)
+            for name, x in states.items()
+        }
+
+    def __getitem__(self, name: Hashable) -> Tensor:
+        """The states of all tokens from the root to the prefix's end."""
+        return torch.cat([part.to(_wide(part)) for part in self._parts(name)])
+
+    def extend(self, name: Hashable, states: Tensor) -> Tensor:
+        """The states from the root on, followed by a pass's own."""
+        return torch.cat([*(part.to(states.dtype) for part in self._parts(name)), states])
+
+    def reach(self, name: Hashable) -> None:
+        """Makes `backward` go through these states even if no pass has read them."""
+        total = self._sums[name]
+        if total.requires_grad and total.grad is None:
+            total.grad = total.new_zeros(total.shape)
+
+    def backward(self) -> None:
+        reached = [(self._states[name], x.grad) for name, x in self._sums.items() if x.grad is not None]
+        if reached:
+            torch.autograd.backward([x for x, _ in reached], [gradient.to(x.dtype) for x, gradient in reached])
+
+    def _parts(self, name: Hashable) -> list[Tensor]:
+        earlier = [] if self._before is None else self._before._parts(name)
+        return [*earlier, stand_in(self._states[name], self._sums[name])]
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)

@@ -1,0 +1,1 @@
+"""Sharding a policy over ranks: the mesh, FSDP2 and Ulysses sequence parallelism."""

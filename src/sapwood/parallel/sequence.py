@@ -1,0 +1,119 @@
+"""Ulysses sequence parallelism: S ranks compute one pass together.
+
+Each takes 1/S of the N tokens through the decoder. For attention they trade, so that each has all tokens and 1/S of
+the heads; the mask is the pass's own, so trees need nothing more. H query heads, K key-value heads, G = H / K.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sapwood.distributed.ranks import rank, world_size
+from sapwood.parallel.mesh import device_mesh, mesh_ranks
+
+_ATTEND = "sapwood_attend"
+
+
+class SequenceParallel:
+    """Consecutive ranks form a team of `size`, as those are the best connected."""
+
+    def __init__(self, decoder: nn.Module, size: int, device: torch.device) -> None:
+        self.size, self.place = size, rank() % size
+        self.decoder = decoder
+        self._group = device_mesh(device.type, mesh_ranks((world_size() // size, size))).get_group("shard")
+
+    def forward(self, own_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the decoder's. It still takes and gives whole sequences, so images and heads need not know."""
+        positions = kwargs["position_ids"]
+        length = positions.shape[-1]
+        share = -(-length // self.size)
+        # The last token is repeated as padding. No token attends to the copies, and nothing reads them.
+        own = (self.place * share + torch.arange(share, device=positions.device)).clamp(max=length - 1)
+
+        def cut(x: Any) -> Any:
+            if isinstance(x, Tensor) and x.ndim:
+                axis = 1 if x.is_floating_point() and x.ndim > 2 else x.ndim - 1
+                return x.index_select(axis, own) if x.shape[axis] == length else x
+            return x
+
+        changed = {name: cut(x) for name, x in kwargs.items()}
+        changed[_ATTEND] = partial(self._attend, kwargs[_ATTEND], length)
+        if kwargs.get("deepstack_visual_embeds") is not None:
+            # Qwen3-VL adds image features again between layers: one row for each image token.
+            is_image = kwargs["visual_pos_masks"][0]
+            rows = (is_image.cumsum(0) - 1)[own][is_image[own]]
+            changed["deepstack_visual_embeds"] = [features[rows] for features in kwargs["deepstack_visual_embeds"]]
+        output = own_forward(*map(cut, args), **changed)
+        hidden = output.last_hidden_state.expand(self.size, -1, -1)
+        output.last_hidden_state = self._trade(hidden).flatten(0, 1)[None, :length]
+        return output
+
+    def _attend(
+        self, attend: Callable[..., Tensor], length: int, layer: nn.Module, *states: Tensor, **settings: Any
+    ) -> Tensor:
+        query, key, value = states  # [N / S, heads, D]
+        heads = deal_heads(query.shape[1], key.shape[1], self.size, query.device)
+
+        def by_heads(x: Tensor, dealt: Tensor) -> Tensor:
+            x = x.to(value.dtype).index_select(1, dealt).unflatten(1, (self.size, -1))
+            return self._trade(x.transpose(0, 1)).flatten(0, 1)[:length]
+
+        if settings.get("sinks") is not None:
+            settings["sinks"] = settings["sinks"][heads.queries.view(self.size, -1)[self.place]]
+        output = attend(
+            layer, by_heads(query, heads.queries), by_heads(key, heads.keys), by_heads(value, heads.keys), **settings
+        )
+        output = nn.functional.pad(output, (0, 0, 0, 0, 0, self.size * len(query) - length))
+        output = self._trade(output.unflatten(0, (self.size, -1)))
+        return output.transpose(0, 1).flatten(1, 2).index_select(1, heads.back)
+
+    def _trade(self, parts: Tensor) -> Tensor:
+        return _AllToAll.apply(parts, self._group)
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: Tensor  # the query heads of each rank in turn
+    keys: Tensor  # likewise
+    back: Tensor  # [H] where each head is among `queries`
+
+
+@cache
+def deal_heads(heads: int, key_heads: int, ranks: int, device: torch.device) -> Heads:
+    """Equally many heads for each rank, whatever divides what.
+
+    A key-value head's G queries are cut into equal bundles, each with a copy of that head. Short bundles and
+    short ranks are filled up with repeats, whose results are dropped.
+    """
+    group = heads // key_heads
+
+    def cost(width: int) -> tuple[int, int]:
+        bundles_a_rank = -(-key_heads * -(-group // width) // ranks)
+        return bundles_a_rank * width, bundles_a_rank
+
+    width = min(range(1, group + 1), key=cost)
+    bundles = [(key, first) for key in range(key_heads) for first in range(0, group, width)]
+    bundles += bundles[-1:] * (-len(bundles) % ranks)
+    queries = [key * group + min(first + step, group - 1) for key, first in bundles for step in range(width)]
+    lists = queries, [key for key, _ in bundles], [queries.index(head) for head in range(heads)]
+    return Heads(*(torch.tensor(x, device=device) for x in lists))
+
+
+class _AllToAll(torch.autograd.Function):
+    """Part i of [S, ...] goes to rank i, and rank j's part arrives as part j. The gradient goes the same way."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        received = parts.new_empty(parts.shape)
+        dist.all_to_all_single(received, parts.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(gradient, ctx.group), None

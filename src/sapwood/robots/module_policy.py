@@ -1,0 +1,165 @@
+"""Any module that is called like SimpleVLA-RL's models, as a policy. R rows of K action tokens, V the vocabulary."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sapwood.kernels.head import Head
+from sapwood.kernels.upload import upload
+from sapwood.models.adapters import has_adapter, merged, save_adapter
+from sapwood.models.prefix import Prefix
+from sapwood.plan import Pass, plan_passes
+from sapwood.policies.actions import ActionTokens
+from sapwood.policies.base import Features, Policy
+from sapwood.robots.drawing import Draw, check_action_ids, draw_chunks, responses
+from sapwood.rollouts import Rollouts
+
+WEIGHTS_FILE = "model.safetensors"
+_ROWS_AT_ONCE = 64  # while sampling
+
+
+class ModulePolicy(Policy):
+    """The module lays out its own inputs, so each call takes unpadded rows of equal shapes, side by side."""
+
+    # For the default `max_tokens`: OpenVLA adds 256 patches a camera to a row of some 40 tokens, unseen by the planner.
+    positions_per_token = 8
+
+    def __init__(self, model: Any, actions: ActionTokens, **settings: Any) -> None:
+        super().__init__(model, layout="rows", **settings)
+        self.actions = actions
+        self._parallel = actions.decoding == "parallel"
+
+    def check(self, batch: Rollouts) -> None:
+        self._check_media(batch)
+        if self._parallel:
+            check_action_ids(batch, self.actions)
+            return
+        for index, response in enumerate(batch.column("response")):
+            if (response < 0).any():
+                raise ValueError(f"Row {index}: `response` holds {response.min()}, and the model reads every token.")
+
+    def _check_media(self, batch: Rollouts) -> None:
+        for index, media in enumerate(batch.column("media", {})):
+            if "pixel_values" not in media:
+                raise ValueError(f"Row {index}: `media` has no `pixel_values`, which a robot's module needs.")
+            for name, tensor in media.items():
+                if tensor.shape[:1] != (1,):
+                    raise ValueError(
+                        f"Row {index}: `media` holds `{name}` of shape {list(tensor.shape)}. Pass a batch of one."
+                    )
+
+    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> list[Pass]:
+        return [work for alike in _alike(batch, rows) for work in plan_passes(batch, alike, "rows", max_tokens)]
+
+    def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
+        length, ids = int(batch.lengths[work.rows[0]]), work.ids.reshape(len(work.rows), -1)
+        if self._parallel:
+            logits = self._chunk_logits(batch, work.rows, length)
+        else:
+            logits = self._call(batch, work.rows, ids)[:, -length - 1 : -1]
+            if (outside := ids[:, -length:] >= logits.shape[-1]).any():
+                raise ValueError(
+                    f"Row {work.rows[outside.any(1)][0]}: `response` holds token {ids[:, -length:][outside][0]}, "
+                    f"outside the vocabulary of {logits.shape[-1]}."
+                )
+        sources = np.repeat(np.arange(len(work.rows)) * length, batch.scored_counts[work.rows])
+        sources += batch.scored_positions[work.scored]
+        first_id = self.actions.first_id if self._parallel else 0
+        return Features(logits.flatten(0, 1), sources, Head(), first_id=first_id)
+
+    def sample_responses(self, batch: Rollouts, *, n: int, max_new_tokens: int, draw: Draw) -> list[dict[str, Any]]:
+        self._check_media(batch)
+        tokens, log_probs = (np.zeros((len(batch) * n, max_new_tokens), kind) for kind in (np.int64, np.float64))
+        step = max(1, _ROWS_AT_ONCE if self._parallel else _ROWS_AT_ONCE // n)
+        for alike in _alike(batch, np.arange(len(batch))):
+            for rows in np.split(alike, range(step, len(alike), step)):
+                numbers = (rows[:, None] * n + np.arange(n)).ravel()
+                with self.autocast():
+                    if self._parallel:
+                        logits = self._chunk_logits(batch, rows, max_new_tokens)
+                        drawn = draw_chunks(logits, numbers, draw, self.actions)
+                    else:
+                        drawn = self._draw_in_turn(batch, numbers // n, numbers, max_new_tokens, draw)
+                tokens[numbers], log_probs[numbers] = drawn
+        return responses(tokens, log_probs)
+
+    def _draw_in_turn(
+        self, batch: Rollouts, rows: np.ndarray, numbers: np.ndarray, count: int, draw: Draw
+    ) -> tuple[np.ndarray, np.ndarray]:
+        ids, log_probs = _prompts(batch, rows), []
+        for step in range(count):
+            tokens, drawn = draw(self._call(batch, rows, ids)[:, -1], numbers, step)
+            ids = np.column_stack([ids, tokens])
+            log_probs.append(drawn)
+        return ids[:, -count:], np.column_stack(log_probs)
+
+    def _chunk_logits(self, batch: Rollouts, rows: np.ndarray, length: int) -> Tensor:
+        """[R, K, bins]."""
+        logits, ids = self._call(batch, rows, _prompts(batch, rows)), self.actions.ids
+        if logits.shape[1] != length:
+            raise ValueError(
+                f"Row {rows[0]}: `response` has {length} tokens, but the module gave logits for {logits.shape[1]}. "
+                "With parallel decoding a response is a whole chunk; cut it short with `mask`."
+            )
+        if logits.shape[2] < ids.stop:
+            raise ValueError(f"The action ids end at {ids[-1]}, but the module gave only {logits.shape[2]} logits.")
+        return logits[..., ids.start : ids.stop]
+
+    def _call(self, batch: Rollouts, rows: np.ndarray, ids: np.ndarray) -> Tensor:
+        """[R, positions, V]."""
+        column = batch[rows].column("media")
+        media = {name: upload(torch.cat([each[name] for each in column]), self.device) for name in column[0]}
+        inputs: dict[str, Any]
+        if self._parallel:
+            inputs = {"proprio": None, **media}
+        else:
+            inputs = {name: x for name, x in media.items() if name != "proprio"} | {"use_cache": False}
+        input_ids = self.send(ids)
+        try:
+            output = self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), **inputs)
+        except IndexError as error:  # only the module knows the size of its embedding
+            row = rows[ids.max(1).argmax()]
+            raise ValueError(
+                f"The module raised IndexError: {error}. Is token {ids.max()}, in the `prompt` or `response` of row "
+                f"{row}, outside its vocabulary?"
+            ) from error
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.ndim != 3 or len(logits) != len(rows):
+            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ValueError(
+                f"The module must return logits of shape [{len(rows)}, positions, vocabulary], not {found}."
+            )
+        return logits
+
+    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+        model, own = self.model, {name.removeprefix("model."): x for name, x in weights.items()}
+        self.actions.save(folder)
+        if merge and has_adapter(model):
+            model = merged(model, own)
+            own = model.state_dict()
+        if has_adapter(model):
+            save_adapter(model, own, folder)
+        elif hasattr(model, "save_pretrained"):
+            model.save_pretrained(folder, state_dict=own)
+        else:
+            save_file({name: x.contiguous().clone() for name, x in own.items()}, folder / WEIGHTS_FILE)
+
+
+def _prompts(batch: Rollouts, rows: np.ndarray) -> np.ndarray:
+    return np.stack(batch[rows].column("prompt"))
+
+
+def _alike(batch: Rollouts, rows: np.ndarray) -> list[np.ndarray]:
+    """The rows, parted into those that can go through the module together."""
+    prompts, media = batch.column("prompt"), batch.column("media")
+    kinds: dict[Hashable, list[int]] = defaultdict(list)
+    for row in rows.tolist():
+        shapes = frozenset((name, x.shape, x.dtype, x.device) for name, x in media[row].items())
+        kinds[len(prompts[row]), shapes].append(row)
+    return [np.array(alike) for alike in kinds.values()]

@@ -1,0 +1,177 @@
+"""Writing a run's folder. Every rank makes every call, and the first one writes."""
+
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from filelock import FileLock, Timeout
+
+from sapwood.distributed import all_gather, rank, together
+from sapwood.runs.report import write_report
+from sapwood.runs.results import FORMAT, LOGS, VERSION, Run
+from sapwood.textfiles import write_lines
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RESULTS = ("summary.json", "report.html", "model", "checkpoints", "tensorboard")
+_OWN_NAMES = (*_RESULTS, *(f"{name}.jsonl" for name in LOGS), "run.json")
+
+
+def _on_first_rank(method: Callable[Concatenate["Folder", P], T]) -> Callable[Concatenate["Folder", P], T]:
+    """Only the first rank runs it. All get its result, or its error."""
+
+    @wraps(method)
+    def shared(self: "Folder", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with together():
+            result: Any = method(self, *args, **kwargs) if rank() == 0 else None
+        return all_gather(result)[0]
+
+    return shared
+
+
+class Folder:
+    """Holds the folder's lock until `stack` closes. With no `path` it takes runs/NAME, runs/NAME-2, ..."""
+
+    def __init__(self, path: Path | None, name: str, resume: bool, overwrite: bool, stack: ExitStack) -> None:
+        self._stack = stack
+        self.path = self._claim(path, name, resume or overwrite)
+
+    @_on_first_rank
+    def _claim(self, path: Path | None, name: str, may_hold_a_run: bool) -> Path:
+        if path is None:
+            numbered = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+            if not may_hold_a_run:
+                return next(path for path in numbered if _is_free(path) and self._lock(path))
+            path = _latest(name)
+        if path.exists() and not path.is_dir():
+            raise ValueError(f"--out must be a folder, and {path} is a file.")
+        if foreign := _foreign(path):
+            raise ValueError(f"{path} already holds {foreign}, which a run would replace. Choose another --out.")
+        if not may_hold_a_run and not _is_free(path):
+            raise ValueError(
+                f"{path} already holds a run. Go on with --resume, replace it with --overwrite, or name another --out."
+            )
+        if not self._lock(path):
+            raise ValueError(f"Another process is training in {path}. Stop it, or choose another --out.")
+        return path
+
+    def _lock(self, path: Path) -> bool:
+        if not path.exists():
+            path.mkdir(parents=True, exist_ok=True)
+            self._stack.callback(_remove_if_unused, path)
+        try:
+            self._stack.enter_context(FileLock(path / ".lock", timeout=0))
+        except Timeout:
+            return False
+        return True
+
+    @_on_first_rank
+    def read(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None, list[Path]]:
+        """The record, the summary and the checkpoints, oldest first."""
+        return Run(self.path).record, Run(self.path).summary, _checkpoints(self.path)
+
+    @_on_first_rank
+    def begin(self, record: Mapping[str, Any], step: int | None) -> dict[str, list[dict[str, Any]]]:
+        """Takes the folder back to where it was after `step`, or empties it. Returns its evaluations and warnings."""
+        kept: dict[str, list[dict[str, Any]]] = {name: [] for name in LOGS}
+        if step is not None:
+            kept = {name: [line for line in Run(self.path).log(name) if line["step"] <= step] for name in LOGS}
+        for name in _RESULTS if step is None else ("summary.json", "report.html"):
+            _remove(self.path / name)
+        write_lines(self.path / "run.json", [to_json({"format": FORMAT, "version": VERSION, **record}, indent=2)])
+        for name, lines in kept.items():
+            write_lines(self.path / f"{name}.jsonl", map(to_json, lines))
+        return {name: kept[name] for name in ("evals", "warnings")}
+
+    @_on_first_rank
+    def append(self, **logs: list[dict[str, Any]]) -> None:
+        for name, lines in logs.items():
+            if lines:
+                with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+                    file.write("".join(f"{to_json(line)}\n" for line in lines))
+                    file.flush()
+                    os.fsync(file.fileno())  # a checkpoint must never be ahead of the logs
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    @_on_first_rank
+    def prune(self, keep: int) -> None:
+        """Removes old checkpoints, and what a killed save left."""
+        kept = _checkpoints(self.path)[-keep:]
+        for path in sorted((self.path / "checkpoints").glob("*step-*")):
+            if path not in kept:
+                # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+                _remove(path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.old")))
+
+    @_on_first_rank
+    def report(self) -> None:
+        if not (self.path / "report.html").exists():
+            write_report([self.path])
+
+    @_on_first_rank
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        write_lines(self.path / "summary.json", [to_json({"version": VERSION, **summary}, indent=2)])
+        write_report([self.path])
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has null for a number that is not finite."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: finite(part) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(part) for part in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent, default=float)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    found = (path for path in folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
+    return sorted(found, key=step_of)
+
+
+def _present(folder: Path, names: tuple[str, ...]) -> Iterator[str]:
+    return (name for name in names if (folder / name).exists())
+
+
+def _foreign(folder: Path) -> str | None:
+    return next(_present(folder, _OWN_NAMES), None) if Run(folder).record is None else None
+
+
+def _is_free(folder: Path) -> bool:
+    """A run that failed before its first step has nothing to lose."""
+    return not (folder.is_file() or _foreign(folder) or any(_present(folder, _RESULTS[:4])) or Run(folder).metrics)
+
+
+def _latest(name: str) -> Path:
+    pattern = re.compile(rf"{re.escape(name)}(?:-(\d+))?")
+    found = {int(m[1] or 1): path for path in Path("runs").glob("*") if (m := pattern.fullmatch(path.name))}
+    return found[max(found)] if found else Path("runs", name)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _remove_if_unused(folder: Path) -> None:
+    if {path.name for path in folder.iterdir()} <= {".lock"}:
+        _remove(folder)

@@ -1,0 +1,47 @@
+"""The two GPU commands, without a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+# All that sapwood or its other tests may import, beyond what the GPU command is allowed.
+ABSENT = ("hypothesis", "pydantic", "peft", "accelerate", "datasets", "tensordict", "gymnasium")
+
+
+def run(script, *arguments, **environment):
+    command = [sys.executable, BENCHMARKS / script, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_a_consumer_card():
+    table = run("gpu_compile.py", "--architectures", "80", "90", "--dtypes", "bf16", "--widths", "128")
+    rows = [line.split() for line in table.splitlines()[2:]]
+    for target in ("sm_80", "sm_90"):
+        kernels = {row[-4] for row in rows if row[0] == target}
+        assert kernels >= {"forward", "backward_queries", "backward_keys", "_score", "_gradient", "_norm", "_rotate"}
+    assert max(float(row[-3]) for row in rows if row[0] == "sm_80") <= 99
+
+
+def test_fp32_attention_compiles_to_true_fp32_products_with_every_option():
+    assert "backward_keys" in run(
+        "gpu_compile.py", "--architectures", "90", "--dtypes", "fp32", "--widths", "64", "--options"
+    )
+
+
+def test_the_gpu_command_runs_with_its_four_packages(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    output = run("gpu.py", "--device", "cpu", "--tiny", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))
+    assert "2 passed" in output
+    results = {result["name"]: result for result in json.loads((tmp_path / "out.json").read_text())}
+    assert {"head", "attention", "sampler tiny"} < results.keys()
+    targets = [results[f"update tiny {workload}"]["target"] for workload in ("distinct", "groups", "turns")]
+    assert 1 == targets[0] < targets[1] < targets[2]

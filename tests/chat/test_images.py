@@ -1,0 +1,80 @@
+import io
+
+import pytest
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import CLIPImageProcessorPil, LlavaProcessor, PreTrainedTokenizerFast
+
+from tests.support.trainer import record_updates, train, write_jsonl
+from tests.support.vision import IMAGE, tiny_vlm
+
+TEMPLATE = (
+    "{% for message in messages %}<s> {% for part in message.content %}{{ part.text or '<image>' }} {% endfor %}</s> "
+    "{% endfor %}{% if add_generation_prompt %}<s> {% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("vision"), tiny_vlm("llava")
+    words = ["<unk>", "<s>", "</s>", *(f"w{n}" for n in range(3, model.config.get_text_config().vocab_size))]
+    words[IMAGE] = "<image>"
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": {"image_token": "<image>"}}
+    vision = model.config.vision_config
+    LlavaProcessor(
+        CLIPImageProcessorPil(size={"shortest_edge": vision.image_size}, crop_size=vision.image_size),
+        PreTrainedTokenizerFast(tokenizer_object=core, **special),
+        patch_size=vision.patch_size,
+        vision_feature_select_strategy=model.config.vision_feature_select_strategy,
+        num_additional_image_tokens=1,
+        chat_template=TEMPLATE,
+    ).save_pretrained(folder / "model")
+    model.save_pretrained(folder / "model")
+    for colour in ("red", "blue"):
+        Image.new("RGB", (20, 24), colour).save(folder / f"{colour}.png")
+    return folder
+
+
+def run(folder, out, rows, **settings):
+    data = {"data.train": rows, "eval.share": 0, "sampling.prompts": 4, "steps": 1}
+    return train(out, model=folder / "model", tokenizer=None, **data | settings)
+
+
+def test_images_by_path_in_parts_and_as_bytes_reach_the_model(folder, tmp_path, monkeypatch):
+    seen = record_updates(monkeypatch)
+    inline = [{"type": "text", "text": "w5"}, {"type": "image", "image": "blue.png"}, {"type": "image"}]
+    rows = [
+        {"prompt": "w3", "image": "red.png"},
+        {"prompt": [{"role": "user", "content": "w4"}]},
+        {"prompt": [{"role": "user", "content": inline}], "images": ["red.png"]},
+        {"prompt": "w6", "images": ["red.png"] * 9},
+    ]
+    environment = {"function": lambda messages: "w7", "max_turns": 2}
+    limits = {"data.max_prompt_tokens": 45, "environment": environment}
+    result = run(folder, tmp_path / "a", write_jsonl(folder / "rows.jsonl", rows), **limits)
+    pixels = {word: row.get("media") for row in seen[0][0] for word in (3, 4, 5, 6) if word in row["prompt"]}
+    assert pixels.keys() == {3, 4, 5} and pixels[4] is None
+    red, (blue, red_again) = pixels[3]["pixel_values"][0], pixels[5]["pixel_values"]
+    assert red.equal(red_again) and not red.equal(blue)
+    assert result.metrics[0]["sampler/current/max_abs_diff"] < 1e-4
+    assert any("line 4: with its images the prompt is too long" in text for text in result.summary["warnings"])
+
+    stored = (folder / "red.png").read_bytes()
+    rows = [
+        {"prompt": "w3", "completion": "w9", "image": x} for x in ({"bytes": stored}, Image.open(io.BytesIO(stored)))
+    ]
+    run(folder, tmp_path / "b", rows, algorithm="sft", **{"policy.freeze_vision": True})
+    assert all(row["media"]["pixel_values"][0].equal(red) and row["response"] == [9, 2] for row in seen[1][0])
+
+
+@pytest.mark.parametrize(("image", "message"), [("green.png", "is not a file"), ("model/config.json", "cannot read")])
+def test_a_bad_image_is_named_by_its_line(image, message, folder, tmp_path):
+    with pytest.raises(ValueError, match=f"bad.jsonl, line 1: .*{message}"):
+        run(folder, tmp_path, write_jsonl(folder / "bad.jsonl", [{"prompt": "w3", "image": image}]))
+
+
+def test_a_text_model_never_drops_images_silently(folder, tmp_path):
+    with pytest.raises(ValueError, match="reads only text"):
+        train(tmp_path, **{"data.train": [{"prompt": "a", "image": str(folder / "red.png")}]})
