@@ -84,7 +84,7 @@ def verify(policy: Policy, batch: Rollouts | None = None) -> Report:
     """
     if not isinstance(policy, LanguagePolicy) or hasattr(policy, "sample_responses"):
         raise ValueError(f"`verify` takes a language policy from `load_policy`, not a {type(policy).__name__}.")
-    if world_size() > 1 or hasattr(policy, "sharding"):
+    if world_size() > 1 or policy.sharding is not None:
         raise ValueError("`verify` runs in one process, on a policy that is not sharded.")
     if batch is not None:
         if not isinstance(batch, Rollouts) or not len(batch):

@@ -1,22 +1,72 @@
-"""Changes to a model that last only while sapwood runs it."""
+"""The one way in which sapwood changes a model for a while: on that instance, under its lock, and undone after."""
 
+from __future__ import annotations
+
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
-_ABSENT = object()
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig
+
+# A lock lives only while a thread holds it or waits for it, so that a model stays free to be copied and collected.
+_LOCKS: WeakValueDictionary[int, threading.RLock] = WeakValueDictionary()
+_LOCKS_GUARD = threading.Lock()
+
+
+@contextmanager
+def locked(model: nn.Module) -> Iterator[None]:
+    """Other threads that want the model wait until the block ends. The same thread may enter again."""
+    # Models that are built from one configuration share it, and its attributes are swapped too.
+    config = vars(model).get("config")
+    owner = config if isinstance(config, PreTrainedConfig) else model
+    with _LOCKS_GUARD:
+        lock = _LOCKS.setdefault(id(owner), threading.RLock())
+    with lock:
+        yield
+
+
+@contextmanager
+def swapping(model: nn.Module) -> Iterator[Swaps]:
+    """Locks the model. All that is swapped in the block is put back at its end."""
+    with locked(model), ExitStack() as undo:
+        yield Swaps(undo)
+
+
+class Swaps:
+    """`swapping` makes one."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self._undo = undo
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Sets an attribute on this one object, past any `__setattr__`."""
+        attributes = vars(owner)
+        if name in attributes:
+            self._undo.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            self._undo.callback(attributes.pop, name)
+        attributes[name] = value
+
+    def hook(self, handle: RemovableHandle) -> None:
+        """Keeps a hook that has just been registered until the block ends."""
+        self._undo.callback(handle.remove)
+
+    @contextmanager
+    def nested(self) -> Iterator[Swaps]:
+        """For swaps that end sooner.
+
+        It takes no lock: on a GPU the backward pass runs in torch's own thread, while the lock's holder waits for it.
+        """
+        with ExitStack() as undo:
+            yield Swaps(undo)
 
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute on this one object, past any `__setattr__`, and puts back what was there."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
+    with ExitStack() as undo:
+        Swaps(undo).set(owner, name, value)
         yield
-    finally:
-        if before is _ABSENT:
-            del attributes[name]
-        else:
-            attributes[name] = before

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -16,44 +15,22 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.distributed.access import copied, sharding_of
-from sapwood.kernels.head import Head, Scores, Targets, head_loss, head_scores
+from sapwood.kernels.head import Scores
 from sapwood.kernels.upload import upload
+from sapwood.models.adapters import has_adapter
+from sapwood.models.features import Features
 from sapwood.models.prefix import Prefix
-from sapwood.models.swaps import replaced
+from sapwood.models.swaps import Swaps, locked, replaced, swapping
 from sapwood.parallel.deferred import due_dtype, frozen_copy
 from sapwood.plan import Pass
+from sapwood.policies.actions import ActionTokens
+from sapwood.policies.scoring import Request, score_pass
 from sapwood.rollouts import Rollouts
 
+if TYPE_CHECKING:
+    from sapwood.parallel.sharding import Sharding  # FSDP2 takes a second to import
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass(frozen=True)
-class Features:
-    """The model's work on one pass, up to its head."""
-
-    hidden: Tensor  # [M, D]; a LoRA on the head adds columns
-    sources: np.ndarray  # [P] the row of `hidden` that predicts each of the pass's scored tokens
-    head: Head
-    logits: Tensor | None = None  # [M, V] what a head with no weight reads instead of `hidden`
-    first_id: int = 0  # the token that the head's first logit stands for
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the learner wants from the passes over one batch."""
-
-    batch: Rollouts
-    ids: np.ndarray  # [N] the batch's scored tokens
-    temperature: np.ndarray  # [N]
-    outputs: Collection[str]  # of `log_probs`, `entropy`, `sum_pi_squared` and `new_values`
-    loss: Callable[[np.ndarray, Mapping[str, Tensor]], Tensor] | None = None  # of the scored tokens at some places
-    whole_rows: bool = False  # whether `loss` must see all of a row's tokens at once
-
-    @classmethod
-    def over(cls, batch: Rollouts, outputs: Collection[str], **settings: Any) -> Request:
-        ids = np.concatenate([np.zeros(0, np.int64), *batch.column("response")])[batch.mask]
-        temperature = np.array(batch.column("temperature", 1.0))[batch.scored_rows]
-        return cls(batch, ids, temperature, outputs, **settings)
 
 
 def vision_tower(model: Any) -> nn.Module | None:
@@ -63,6 +40,11 @@ def vision_tower(model: Any) -> nn.Module | None:
 
 class Policy(nn.Module):
     """A model, with its precision and layout. `load_policy` makes one."""
+
+    #: How its weights are spread over the ranks, once a learner has done that.
+    sharding: Sharding | None = None
+    #: What a robot policy's tokens stand for. None for a language policy.
+    actions: ActionTokens | None = None
 
     def __init__(
         self,
@@ -105,6 +87,19 @@ class Policy(nn.Module):
         A model with an adapter gives that alone, unless it is to `merge` it into the weights.
         """
         raise NotImplementedError
+
+    @property
+    def shares_media(self) -> bool:
+        """Whether rows with media can share tokens."""
+        return False
+
+    @property
+    def has_adapter(self) -> bool:
+        return any(map(has_adapter, self.model.modules()))
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps other threads from the model for the block."""
+        return locked(self.model)
 
     @property
     def device(self) -> torch.device:
@@ -158,9 +153,9 @@ class Policy(nn.Module):
         return torch.autocast(self.device.type, self.compute_dtype, self.precision != "fp32", cache_enabled=False)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> Iterator[Swaps]:
         """Sets the model up for sapwood's passes, backward ones included, and leaves it as it was found."""
-        with ExitStack() as stack:
+        with swapping(self.model) as swaps, ExitStack() as stack:
             # A caller's autocast would reach the head and the backward pass, which choose their own dtypes.
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             for module in self.model.modules():
@@ -169,7 +164,7 @@ class Policy(nn.Module):
             self._set_up(stack)
             for block in self.blocks() if self.activation_checkpointing and torch.is_grad_enabled() else ():
                 stack.enter_context(replaced(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
-            yield
+            yield swaps
 
     def _set_up(self, stack: ExitStack) -> None:
         """A subclass's part of `running`."""
@@ -178,46 +173,13 @@ class Policy(nn.Module):
         """One pass, inside `running`: its part of the loss, if one is asked for, and its [P] outputs, detached."""
         with self.autocast():
             features = self.features(work, request.batch, prefix)
-        outputs = {}
-        if "new_values" in request.outputs and self.value_head is not None:
-            states = features.hidden[self.send(features.sources), : self.value_head.in_features]
-            outputs["new_values"] = self.value_head(states.to(self.value_head.weight.dtype))[:, 0]
-        loss = None
-        if set(request.outputs) - {"new_values"}:
-            loss, scores = self._through_head(features, work.scored, request, outputs.get("new_values"))
-            outputs |= scores
-        if loss is None and request.loss is not None:
-            loss = request.loss(work.scored, outputs)
-        return loss, {name: output.detach() for name, output in outputs.items()}
-
-    def _through_head(
-        self, features: Features, scored: np.ndarray, request: Request, values: Tensor | None
-    ) -> tuple[Tensor | None, Scores]:
-        # The head computes each distinct (position, temperature) once, and takes its targets in that order.
-        temperature = request.temperature[scored]
-        order = np.lexsort((temperature, features.sources))
-        sources, temperature = features.sources[order], temperature[order]
-        is_new = np.append(True, (sources[1:] != sources[:-1]) | (temperature[1:] != temperature[:-1]))
-        targets = Targets(is_new.cumsum() - 1, request.ids[scored[order]] - features.first_id, temperature[is_new])
-        states = features.hidden if features.logits is None else features.logits
-        states = states.index_select(0, self.send(sources[is_new]))
-
-        loss, objective = None, request.loss
-        if objective is None or request.whole_rows:
-            scores = head_scores(states, features.head, targets, request.outputs)
-        else:
-            values = None if values is None else values[self.send(order)]
-            leaf = None if values is None else values.detach().requires_grad_()
-
-            def chunk_loss(part: slice, scores: Scores) -> Tensor:
-                return objective(scored[order[part]], scores if leaf is None else scores | {"new_values": leaf[part]})
-
-            loss, scores = head_loss(states, features.head, targets, request.outputs, chunk_loss)
-            if values is not None and leaf is not None and leaf.grad is not None:
-                loss = loss + ((values - leaf.detach()) * leaf.grad).sum()
-        back = self.send(order.argsort())
-        return loss, {name: score[back] for name, score in scores.items()}
+        return score_pass(features, work, request, self.value_head)
 
     def send(self, array: np.ndarray) -> Tensor:
         """To the model's device, without waiting for it."""
         return upload(array, self.device)
+
+
+def require_policy(thing: object, caller: str) -> None:
+    if not isinstance(thing, Policy):
+        raise ValueError(f"{caller} takes a policy, not a {type(thing).__name__}. Make one with `load_policy`.")

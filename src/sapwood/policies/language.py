@@ -63,6 +63,10 @@ class LanguagePolicy(Policy):
                 "The model's configuration sets `output_router_logits`, but sapwood never adds a balancing loss."
             )
 
+    @property
+    def shares_media(self) -> bool:
+        return self.media.shares
+
     def check(self, batch: Rollouts) -> None:
         if self.model.get_input_embeddings().weight.shape[0] != self.vocabulary:
             raise ValueError("The model's vocabulary was resized after `load_policy`. Resize it first.")
@@ -197,6 +201,7 @@ class LanguagePolicy(Policy):
         if hasattr(self.model.base_model, "rope_deltas"):
             stack.enter_context(replaced(self.model.base_model, "rope_deltas", None))
         if self.traits.fused:
+            self.fused.in_place = self.sharding is None
             stack.enter_context(self.fused.installed(self.activation_checkpointing))
 
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
