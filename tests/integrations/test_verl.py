@@ -85,7 +85,7 @@ FORMATS = [padded_data, lambda rows: padded_data(rows, "left"), without_prompts,
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_mask_5_from_verl_strips_padding_and_only_padding(form):
+def test_from_verl_strips_padding_and_only_padding(form):
     rows = make_rows()
     want = [{name: value for name, value in row.items() if name not in OUTPUTS} for row in rows]
     assert sw.Rollouts.from_verl(form(rows), temperature=0.7).to_rows() == want
@@ -147,12 +147,12 @@ def test_from_verl_keeps_each_rows_images(wrap):
         ),
     ],
 )
-def test_mask_8_from_verl_refuses_by_name(change, cause):
+def test_from_verl_refuses_by_name(change, cause):
     with pytest.raises(ValueError, match=cause):
         sw.Rollouts.from_verl(padded_data(make_rows()[:2]) | change, temperature=1)
 
 
-def test_mask_2_sft_rows_never_predict_each_other():
+def test_sft_rows_never_predict_each_other():
     ids, marks = [[10, 11, 12], [13, 14], [15, 16, 17, 18], [19, 20]], [[1, 1, 1], [1, 1], [0, 0, 1, 0], [0, 0]]
     padded = {
         key: pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
@@ -165,7 +165,7 @@ def test_mask_2_sft_rows_never_predict_each_other():
 
 
 @pytest.mark.parametrize("counted", [3, 5])
-def test_mask_2_the_sft_loss_scores_exactly_the_targets(counted):
+def test_the_sft_loss_scores_exactly_the_targets(counted):
     outputs = torch.tensor([-1.0, -2, math.nan, -6, math.nan], requires_grad=True)
     data = {"loss_mask": jagged([[1, 1, 1], [1, 1]]), "batch_num_tokens": counted, "dp_size": 1}
     function, output = loss_function(losses.SFT()), {"log_probs": jagged(outputs.split([3, 2]))}
@@ -215,7 +215,7 @@ def through_protocol(loss, rows, form, cuts, ranks):
 
 
 @pytest.mark.parametrize(("number", "label"), list(enumerate(sorted(every_loss().keys() - REFUSED))))
-def test_split_1_micro_batches_add_up_to_the_whole(number, label):
+def test_micro_batches_add_up_to_the_whole(number, label):
     mode, rows = MODES[number % len(MODES)], make_rows(number)
     settings = {"aggregate": mode, "norm_length": 7 if mode.endswith("norm") else None}
     loss = sum(coefficient * replace(term, **settings) for coefficient, term in every_loss()[label].terms)
@@ -266,7 +266,7 @@ def test_what_the_protocol_cannot_make_exact_is_refused_by_name(label):
         ("global_batch_size", "global_batch_size"),
     ],
 )
-def test_mask_8_a_term_is_never_dropped(lacking, cause):
+def test_a_term_is_never_dropped(lacking, cause):
     rows = make_rows()
     output, data = model_output(rows)[1], jagged_data(rows) | {"batch_num_tokens": 8, "global_batch_size": 4}
     output, data = ({key: x for key, x in part.items() if key != lacking} for part in (output, data | {"dp_size": 1}))
@@ -275,7 +275,7 @@ def test_mask_8_a_term_is_never_dropped(lacking, cause):
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
-def test_mask_1_junk_in_a_scored_place_is_an_error(junk):
+def test_junk_in_a_scored_place_is_an_error(junk):
     rows = make_rows()
     number = max(number for number, row in enumerate(rows) if 1 in row["mask"])
     rows[number]["old_log_probs"][rows[number]["mask"].index(1)] = junk

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from sapwood.robots.scenes import Observation as Observation
     from sapwood.robots.scenes import Scene as Scene
     from sapwood.robots.small_vla import SmallVLA as SmallVLA
-    from sapwood.rollouts.trajectories import pad_trajectories as pad_trajectories
+    from sapwood.rollouts.padding import pad_trajectories as pad_trajectories
     from sapwood.tasks.robots import MetaWorld as MetaWorld
     from sapwood.tasks.robots import RobotTask as RobotTask
 
@@ -24,7 +24,7 @@ _HOMES = {
     "Scene": "sapwood.robots.scenes:Scene",
     "SmallVLA": "sapwood.robots.small_vla:SmallVLA",
     "metaworld_scene": "sapwood.robots.meta_world:metaworld_scene",
-    "pad_trajectories": "sapwood.rollouts.trajectories:pad_trajectories",
+    "pad_trajectories": "sapwood.rollouts.padding:pad_trajectories",
 }
 __all__ = sorted(_HOMES)
 __getattr__ = on_first_use(__name__, _HOMES)

@@ -9,12 +9,16 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, wraps
 from os import PathLike
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 import torch
 
 from sapwood.rollouts.columns import as_array, clean_row, frozen, plain
+from sapwood.rollouts.files import read_rows, write_rows
+from sapwood.rollouts.trajectories import trajectory_rows
+from sapwood.rollouts.verl import verl_rows
 
 
 def _derived(compute: Callable[[Any], np.ndarray]) -> cached_property[np.ndarray]:
@@ -36,29 +40,21 @@ class Rollouts:
     @classmethod
     def from_verl(cls, data: Any, *, temperature: float | None = None) -> Rollouts:
         """From verl's padded or jagged batch. The temperature is required unless the data carries it."""
-        from sapwood.rollouts.verl import verl_rows
-
         return cls.from_rows(verl_rows(data, temperature))
 
     @classmethod
     def from_trajectories(cls, data: Any, *, action_dim: int, decoding: str, temperature: float) -> Rollouts:
         """From SimpleVLA-RL's padded batch of episodes. Each call before an episode's end becomes a row."""
-        from sapwood.rollouts.trajectories import trajectory_rows
-
         return cls.from_rows(trajectory_rows(data, action_dim, decoding, temperature))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Rollouts:
         """Reads a rollout file."""
-        from sapwood.rollouts.files import read
-
-        return read(path)
+        return cls(read_rows(Path(path)))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a rollout file."""
-        from sapwood.rollouts.files import write
-
-        write(self, path)
+        write_rows(self._rows, Path(path))
 
     @classmethod
     def concat(cls, *batches: Rollouts | Iterable[Rollouts]) -> Rollouts:

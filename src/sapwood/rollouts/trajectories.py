@@ -1,6 +1,6 @@
 """SimpleVLA-RL's padded batch: B episodes of T calls, each of K action tokens after a prompt padded to L."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.rollouts.batch import Rollouts
 from sapwood.rollouts.columns import PER_ROW_OR_TOKEN, PER_TOKEN, as_array
 from sapwood.rollouts.ids import fresh_ids
 
@@ -64,23 +63,6 @@ def trajectory_rows(data: Any, action_dim: int, decoding: str, temperature: floa
                 **{name: values[at] for name, values in per_call.items()},
                 **{name: values[index] for name, values in per_episode.items()},
             }
-
-
-def pad_trajectories(batch: Rollouts, scores: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """[B, T * K] like `old_log_probs`, from one tensor for each row of `batch`, and 0 after an episode's end.
-
-    `batch` comes from `Rollouts.from_trajectories`, and `shape` is that of its `responses`.
-    """
-    if len(scores) != len(batch) or not batch.has("trajectory").all():
-        raise ValueError("Pass rows made by `Rollouts.from_trajectories`, and one tensor of scores for each.")
-    if len(shape) != 3:
-        raise ValueError(f"`shape` must be that of `responses`, [episodes, calls, tokens], not {list(shape)}.")
-    padded = scores[0].new_zeros(tuple(shape)) if len(scores) else torch.zeros(tuple(shape))
-    for episode, call, values in zip(batch.column("trajectory"), batch.column("step"), scores, strict=True):
-        if episode >= shape[0] or call >= shape[1] or len(values) != shape[2]:
-            raise ValueError(f"Episode {episode}, call {call}, of {len(values)} tokens is outside {list(shape)}.")
-        padded[episode, call] = values
-    return padded.flatten(1)
 
 
 def _tensor(data: Any, name: str, shape: tuple[Any, ...]) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood.rollouts.media import PER_TOKEN
+
 #: sapwood's per-token columns, and the keys that verl keeps them under, the preferred one first.
 COLUMNS = {
     "old_log_probs": ("old_log_probs",),
@@ -26,7 +28,6 @@ COLUMNS = {
 _ROW_COLUMNS = {"group": "uid", "reward_baseline": "reward_baselines"}
 
 _UNSUPPORTED_MEDIA = ("image_bound", "tgt_sizes", "audio_bounds", "input_features", "feature_attention_mask")
-_PER_TOKEN_MEDIA = ("mm_token_type_ids", "token_type_ids")
 _BOOKKEEPING = ("images_seqlens",)  # verl counts FLOPs with it, and no model reads it
 
 
@@ -159,7 +160,7 @@ class VerlBatch:
         media = {key: value for key, value in items if value is not None and key not in _BOOKKEEPING}
         if refused := [key for key in _UNSUPPORTED_MEDIA if key in media]:
             raise ValueError(f"Row {index}: `multi_modal_inputs` holds `{'`, `'.join(refused)}`: not supported.")
-        for key in media.keys() & _PER_TOKEN_MEDIA:
+        for key in PER_TOKEN.intersection(media):
             values = torch.as_tensor(media[key]).reshape(1, -1)
             if self._real is not None and values.size(1) == len(self._real[index]):
                 values = values[:, self._real[index].to(values.device)]
