@@ -3,6 +3,7 @@
 Under `torchrun` each works on the union of all ranks' rows, so every rank must make the call.
 """
 
+from sapwood.advantages.declarations import declaration, declares
 from sapwood.advantages.filters import clip_b, clip_v, drop_uniform_groups, keep_groups
 from sapwood.advantages.groups import (
     asymre,
@@ -28,6 +29,8 @@ __all__ = [
     "asymre",
     "clip_b",
     "clip_v",
+    "declaration",
+    "declares",
     "distill",
     "drop_uniform_groups",
     "gae",

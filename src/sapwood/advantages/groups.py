@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from sapwood.advantages.declarations import declares
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.statistics import Sets, discounted_sums, divide, one_set, whitened
 from sapwood.advantages.union import over_ranks
@@ -19,6 +20,7 @@ def _standardised(sets: Sets, values: np.ndarray, eps: float) -> np.ndarray:
     return divide(sets.centred(values), sets.std(values) + eps)
 
 
+@declares(compares_groups=True)
 @over_ranks
 def grpo(
     batch: Rollouts,
@@ -61,6 +63,7 @@ def reinforce(batch: Rollouts) -> Rollouts:
     return episodes.with_advantages(episodes.rewards)
 
 
+@declares(compares_groups=True)
 @over_ranks
 def rloo(batch: Rollouts, *, keep_singletons: bool = False) -> Rollouts:
     """The reward less the mean of the others in its group."""
@@ -71,6 +74,7 @@ def rloo(batch: Rollouts, *, keep_singletons: bool = False) -> Rollouts:
     return episodes.with_advantages(np.where((sizes == 1) & keep_singletons, rewards, advantages))
 
 
+@declares(compares_groups=True)
 @over_ranks
 def opmd(batch: Rollouts, *, tau: float = 1.0) -> Rollouts:
     """The reward less its group's soft maximum, tau * log(mean(exp(reward / tau)))."""
@@ -80,6 +84,7 @@ def opmd(batch: Rollouts, *, tau: float = 1.0) -> Rollouts:
     return episodes.with_advantages(gaps - tau * np.log(episodes.groups.mean(np.exp(gaps / tau))))
 
 
+@declares(compares_groups=True)
 @over_ranks
 def asymre(batch: Rollouts, *, shift: float = -0.1) -> Rollouts:
     """The reward less a baseline of its group's mean plus `shift`."""
@@ -88,6 +93,7 @@ def asymre(batch: Rollouts, *, shift: float = -0.1) -> Rollouts:
     return episodes.with_advantages(episodes.groups.centred(episodes.rewards) - shift)
 
 
+@declares(compares_groups=True)
 @over_ranks
 def opo(batch: Rollouts) -> Rollouts:
     """The reward less its group's mean, weighted by scored tokens."""
@@ -95,6 +101,7 @@ def opo(batch: Rollouts) -> Rollouts:
     return episodes.with_advantages(episodes.groups.centred(episodes.rewards, episodes.token_counts))
 
 
+@declares(compares_groups=True)
 @over_ranks
 def gpg(batch: Rollouts, *, count: str = "signal", norm: float = 1.0) -> Rollouts:
     """The centred reward, over `norm` and the share of episodes that count.
@@ -110,6 +117,7 @@ def gpg(batch: Rollouts, *, count: str = "signal", norm: float = 1.0) -> Rollout
     return episodes.with_advantages(groups.centred(rewards) * known.sum() / max(1, counted.sum()) / norm)
 
 
+@declares(compares_groups=True)
 @over_ranks
 def pass_at_k(batch: Rollouts, normalize: bool = True, *, eps: float = EPS) -> Rollouts:
     """A group's best episode gets its lead over the second best. The others get 0."""
@@ -121,6 +129,7 @@ def pass_at_k(batch: Rollouts, normalize: bool = True, *, eps: float = EPS) -> R
     return episodes.with_advantages(divide(lead, groups.std(rewards) + eps) if normalize else lead)
 
 
+@declares(compares_groups=True)
 @over_ranks
 def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
     """The centred reward, whitened over the batch's tokens."""
@@ -128,6 +137,7 @@ def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
     return episodes.with_token_advantages(whitened(episodes.groups.centred(episodes.rewards)[episodes.of_token]))
 
 
+@declares(compares_groups=True)
 @over_ranks
 def gdpo(batch: Rollouts, *, weights: Mapping[str, float] | None = None, eps: float = EPS) -> Rollouts:
     """GRPO on each reward column in `weights` separately; their weighted sum is whitened over the batch's tokens."""
@@ -140,6 +150,7 @@ def gdpo(batch: Rollouts, *, weights: Mapping[str, float] | None = None, eps: fl
     return episodes.with_token_advantages(whitened(total[episodes.of_token]))
 
 
+@declares(needs=("state",), compares_groups=True)
 @over_ranks
 def gigpo(
     batch: Rollouts,

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from sapwood.advantages.declarations import declares
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.statistics import Sets, discounted_sums, whitened
 from sapwood.advantages.union import over_ranks
@@ -26,6 +27,7 @@ def _with_returns(episodes: Episodes, advantages: np.ndarray, returns: np.ndarra
     return episodes.with_token_advantages(advantages).with_columns(returns=episodes.known_rows(returns))
 
 
+@declares(needs=("values",))
 @over_ranks
 def gae(batch: Rollouts, *, gamma: float = 1.0, lam: float = 1.0, whiten: bool = False) -> Rollouts:
     """Generalised advantage estimation from `values`. It also writes `returns`, the critic's targets."""
@@ -48,6 +50,7 @@ def reinforce_pp(batch: Rollouts, *, gamma: float = 1.0) -> Rollouts:
     return _with_returns(episodes, whitened(returns), returns)
 
 
+@declares(needs=("reward_baseline",))
 @over_ranks
 def remax(batch: Rollouts) -> Rollouts:
     """The reward to go, less `reward_baseline`: the reward of the greedy response to the same prompt."""
@@ -57,6 +60,7 @@ def remax(batch: Rollouts) -> Rollouts:
     return _with_returns(episodes, returns - baselines[episodes.of_token], returns)
 
 
+@declares(needs=("old_log_probs", "sum_pi_squared"), compares_groups=True)
 @over_ranks
 def token_baseline(batch: Rollouts, *, zero_tail: bool = True, count_masked: bool = False) -> Rollouts:
     """The optimal token baseline: at each time, the group's mean reward to go, weighted by gradient norm so far.
@@ -91,6 +95,7 @@ def token_baseline(batch: Rollouts, *, zero_tail: bool = True, count_masked: boo
     return _with_returns(episodes, returns - baselines * has_baseline, returns)
 
 
+@declares(needs=("old_log_probs", "teacher_log_probs"))
 @over_ranks
 def distill(batch: Rollouts, *, coefficient: float = 1.0) -> Rollouts:
     """On-policy distillation: `teacher_log_probs` less `old_log_probs`, which descends KL(student || teacher)."""
@@ -99,6 +104,7 @@ def distill(batch: Rollouts, *, coefficient: float = 1.0) -> Rollouts:
     return batch.with_columns(advantages=batch.spread(coefficient * gaps))
 
 
+@declares(needs=("old_log_probs", "teacher_log_probs"))
 @over_ranks
 def jsd(batch: Rollouts, *, teacher_weight: float = 0.5, coefficient: float = 1.0) -> Rollouts:
     """Distillation that descends the Jensen-Shannon divergence, whose mixture gives the teacher `teacher_weight`."""

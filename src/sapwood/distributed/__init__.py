@@ -1,7 +1,17 @@
 """Running on several ranks. In one process, all of it does nothing."""
 
 from sapwood.distributed.access import gathered, unsharded
-from sapwood.distributed.ranks import all_gather, rank, start, together, world_size
+from sapwood.distributed.ranks import all_gather, on_shared_error, rank, start, together, world_size
 from sapwood.distributed.union import gather_rows
 
-__all__ = ["all_gather", "gather_rows", "gathered", "rank", "start", "together", "unsharded", "world_size"]
+__all__ = [
+    "all_gather",
+    "gather_rows",
+    "gathered",
+    "on_shared_error",
+    "rank",
+    "start",
+    "together",
+    "unsharded",
+    "world_size",
+]

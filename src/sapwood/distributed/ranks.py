@@ -2,32 +2,41 @@
 
 import atexit
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 T = TypeVar("T")
 
 # Ranks wait for each other while the slowest samples or scores rewards, which can outlast NCCL's ten minutes.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
+# For each `on_shared_error` block that is open, the errors that `together` has raised inside it.
+_SHARED_ERRORS: ContextVar[tuple[list[Exception], ...]] = ContextVar("shared_errors", default=())
 
 
-def start(timeout: timedelta = _PATIENCE) -> None:
-    """Under `torchrun`, picks this rank's GPU and joins the other ranks. Otherwise, or if joined, it does nothing."""
+def start(timeout: timedelta = _TIMEOUT) -> None:
+    """Under `torchrun`, picks this rank's GPU and joins the other ranks. Otherwise, or if joined, it does nothing.
+
+    `load_policy` calls it. Call it first yourself to use `rank()` earlier, or to set another `timeout`.
+    """
     if dist.is_initialized() or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return
     if torch.cuda.is_available():
-        local, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-        if local >= present:
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        n_gpus = torch.cuda.device_count()
+        if local_rank >= n_gpus:
             raise ValueError(
-                f"Local rank {local} has no GPU: this node shows {present}. Lower `--nproc-per-node`, "
+                f"Local rank {local_rank} has no GPU: this node shows {n_gpus}. Lower `--nproc-per-node`, "
                 'or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
             )
-        torch.cuda.set_device(local)
+        torch.cuda.set_device(local_rank)
     join(timeout=timeout)
 
 
@@ -37,51 +46,114 @@ def join(**settings: Any) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks of a process group. None stands for all ranks, or for this process if it has joined no others."""
+
+    group: Any = None
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size(self.group) if dist.is_initialized() else 1
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group) if dist.is_initialized() else 0
+
+    def all_gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def sum(self, values: Tensor, device: torch.device) -> Tensor:
+        """The sum of all ranks' CPU tensors, which travel by way of `device`."""
+        if self.size == 1:
+            return values
+        values = values.to(device)
+        dist.all_reduce(values, group=self.group)
+        return values.cpu()
+
+    def agree(self, **settings: object) -> None:
+        first, *others = self.all_gather(settings)
+        for other, theirs in enumerate(others, 1):
+            for name in first | theirs:
+                if first.get(name) != theirs.get(name):
+                    raise ValueError(
+                        f"The ranks disagree on `{name}`: {first.get(name)!r:.200} on rank 0, but "
+                        f"{theirs.get(name)!r:.200} on rank {other}. Every rank must make the same calls."
+                    )
+
+    @contextmanager
+    def together(self, *kinds: type[Exception]) -> Iterator[None]:
+        kinds = (*kinds, OSError, ValueError)
+        try:
+            yield
+        except Exception as error:
+            # An exception need not survive pickling, so its kind travels as a place in `kinds`.
+            place = next((place for place, kind in enumerate(kinds) if isinstance(error, kind)), -1)
+            self.all_gather((place, str(error)))
+            _record_as_shared(error)
+            raise
+        for other, failure in enumerate(self.all_gather(None)):
+            if failure is not None:
+                place, message = failure
+                relayed = kinds[place](f"On rank {other}: {message}")
+                _record_as_shared(relayed)
+                raise relayed
+
+
+WORLD = Ranks()
+
+
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    """The number of ranks. It is 1 in a process that has joined no others."""
+    return WORLD.size
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    """This process's number among the ranks, from 0."""
+    return WORLD.rank
 
 
 def all_gather(value: T) -> list[T]:
-    """Every rank's value, in rank order."""
-    if world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
-    return values
+    """Every rank's value, in rank order. Every rank must make the call, with a value that can be pickled."""
+    return WORLD.all_gather(value)
 
 
 def agree(**settings: object) -> None:
     """Raises on all ranks unless they pass the same. Ranks that differ would hang, or add unlike gradients."""
-    first, *others = all_gather(settings)
-    for other, theirs in enumerate(others, 1):
-        for name in first | theirs:
-            if first.get(name) != theirs.get(name):
-                raise ValueError(
-                    f"The ranks disagree on `{name}`: {first.get(name)!r:.200} on rank 0, but "
-                    f"{theirs.get(name)!r:.200} on rank {other}. Every rank must make the same calls."
-                )
+    WORLD.agree(**settings)
+
+
+def together(*kinds: type[Exception]) -> AbstractContextManager[None]:
+    """If the block fails on one rank it fails on all, and none is left waiting. It must hold no collective call.
+
+    The other ranks raise the same kind of error if it is one of `kinds` or an OSError, and a ValueError if not.
+    """
+    return WORLD.together(*kinds)
 
 
 @contextmanager
-def together(*kinds: type[Exception]) -> Iterator[None]:
-    """If the block fails on one rank it fails on all, and none is left waiting. It must hold no collective.
+def on_shared_error(handler: Callable[[Exception], None]) -> Iterator[None]:
+    """Calls `handler` if the block fails with an error that all ranks raise, and then lets the error go on.
 
-    The other ranks raise the same kind of error if it is one of `kinds` or an OSError, and a ValueError if not.
-    Each error is marked `on_all_ranks`, which tells a handler that it may make collective calls.
+    Those are the errors of `together`, and any error in a lone process. The handler may make collective calls, such
+    as `learner.save`, which would hang after an error on one rank alone.
     """
-    kinds = (*kinds, OSError, ValueError)
+    shared: list[Exception] = []
+    token = _SHARED_ERRORS.set((*_SHARED_ERRORS.get(), shared))
     try:
         yield
     except Exception as error:
-        all_gather((next((at for at, kind in enumerate(kinds) if isinstance(error, kind)), -1), str(error)))
-        vars(error)["on_all_ranks"] = True
+        if world_size() == 1 or any(error is one for one in shared):
+            handler(error)
         raise
-    for other, failure in enumerate(all_gather(None)):
-        if failure is not None:
-            relayed = kinds[failure[0]](f"On rank {other}: {failure[1]}")
-            vars(relayed)["on_all_ranks"] = True
-            raise relayed
+    finally:
+        _SHARED_ERRORS.reset(token)
+
+
+def _record_as_shared(error: Exception) -> None:
+    for shared in _SHARED_ERRORS.get():
+        shared.append(error)

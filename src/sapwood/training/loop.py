@@ -12,7 +12,7 @@ from transformers import set_seed
 
 from sapwood import distributed
 from sapwood.config import Config
-from sapwood.distributed import all_gather, rank, together, world_size
+from sapwood.distributed import all_gather, on_shared_error, rank, together, world_size
 from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
 from sapwood.runs.folder import Folder
@@ -212,14 +212,14 @@ class Trainer:
     @contextmanager
     def keeping_finished_steps(self) -> Iterator[None]:
         """Saves if the block, which must not change the weights, fails."""
-        try:
-            yield
-        except Exception as error:
-            # Saving takes all ranks.
-            if self.state.step and (world_size() == 1 or getattr(error, "on_all_ranks", False)):
+
+        def save(error: Exception) -> None:
+            if self.state.step:
                 self.save()
                 error.add_note(f"The run is saved after step {self.state.step}. Fix the cause and go on with --resume.")
-            raise
+
+        with on_shared_error(save):  # saving takes all ranks
+            yield
 
     def finish(self) -> None:
         self.learner.export(self.folder.path / "model", **self.config.export.model_dump(exclude_defaults=True))
