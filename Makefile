@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint peers
+.PHONY: quickstart test lint docs peers
 
 quickstart: .venv/.core
 	$(BIN)/sapwood train lookup
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python scripts/api_reference.py
 
 # TRL and verl for the benchmarks, without their GPU dependencies, on this environment's torch and transformers.
 peers: .venv/.dev
