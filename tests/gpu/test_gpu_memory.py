@@ -8,9 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 import sapwood as sw
-from sapwood.models.fused import FusedLayers
+from sapwood.models import fused
 from sapwood.models.traits import HeadForm, Traits
 from sapwood.policies import Policy, memory
+from sapwood.policies.language import LanguagePolicy
 from tests.gpu.support import VOCABULARY, tiny_model, tiny_policy
 
 GIB = 1 << 30
@@ -28,7 +29,7 @@ def unshared(rows, length):
     return sw.Rollouts.from_rows({"prompt": [n % VOCABULARY], "response": row} for n, row in enumerate(tokens))
 
 
-def kept_for_the_way_back(policy, rows):
+def kept_for_backward(policy, rows):
     storages = {}
 
     def keep(x):
@@ -46,15 +47,15 @@ def test_the_estimate_covers_what_transformers_own_layers_keep(family, precision
     policy = tiny_policy(
         tiny_model(family, **SIZES | FAMILIES[family], num_hidden_layers=8), torch.device("cpu"), precision
     )
-    monkeypatch.setattr(policy.fused, "_faster", lambda module: None)
-    measured = (kept_for_the_way_back(policy, 4) - kept_for_the_way_back(policy, 2)) / 64
+    monkeypatch.setattr(fused, "_faster_forward", lambda module: None)
+    measured = (kept_for_backward(policy, 4) - kept_for_backward(policy, 2)) / 64
     assert measured <= memory.bytes_per_token(policy) <= 2.5 * measured
 
 
 def test_the_estimate_is_lower_for_fused_layers_and_covers_them(device, monkeypatch):
     policy = tiny_policy(tiny_model(**SIZES | FAMILIES["qwen3"], num_hidden_layers=4), device, "bf16")
-    measured = (kept_for_the_way_back(policy, 2) - kept_for_the_way_back(policy, 1)) / 32
-    estimate, edges = memory.bytes_per_token(policy), memory._edges(policy.blocks()[0], 0)
+    measured = (kept_for_backward(policy, 2) - kept_for_backward(policy, 1)) / 32
+    estimate, edges = memory.bytes_per_token(policy), memory._matrix_sides(policy.blocks()[0], 0)
     assert measured <= 3 * edges * 4 < estimate
     monkeypatch.setenv("SAPWOOD_GPU_KERNELS", "0")
     assert memory.bytes_per_token(policy) == estimate + 2 * edges * 5
@@ -95,7 +96,7 @@ def test_more_tokens_fit_in_more_memory_and_with_checkpointing(policy):
 
 def test_a_group_of_eight_long_responses_fits_one_pass_on_80_gb(policy, monkeypatch):
     monkeypatch.setattr("sapwood.kernels.gpu._architecture", lambda device: 90)
-    policy.fused, policy.traits = FusedLayers(policy.model), Traits(HeadForm("fused", 151_936), fused=True)
+    policy = LanguagePolicy(policy.model, Traits(HeadForm("fused", 151_936)), layout="tree", precision="bf16")
     assert memory.tokens_that_fit(policy, 72 * GIB) >= 1024 + 8 * 1023
 
 

@@ -76,7 +76,9 @@ def test_dropping_rows_frees_each_layers_cache_before_the_next_is_copied(any_dev
 
 def test_the_cache_keeps_its_tokens_and_grows_by_at_most_256(any_device):
     prompts = sw.Rollouts.from_rows([{"prompt": [1], "response": [0]}])
-    decoder = decoders.TreeDecoder(tiny_policy(tiny_model(), any_device), prompts, 1)
+    policy = tiny_policy(tiny_model(), any_device)
+    with policy.running():
+        decoder = decoders.TreeDecoder(policy, prompts, 1)
     new, capacities = torch.randn(1100, 3, 2, 4, device=any_device), set()
     for decoder._step in range(len(new)):
         states = decoder._append("key", new[decoder._step])

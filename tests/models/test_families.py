@@ -86,7 +86,7 @@ def test_families_in_bf16(family):
 
 
 @pytest.mark.parametrize("name", APART)
-def test_mask_6_families_that_cannot_share(name, caplog):
+def test_families_that_cannot_share(name, caplog):
     family, settings, reason = APART[name]
     with caplog.at_level(logging.WARNING, "sapwood"):
         policy = sw.load_policy(make(family, settings), precision="fp32")
@@ -245,7 +245,7 @@ def test_a_folder_with_no_causal_model_is_named(tmp_path):
         sw.load_policy(tmp_path)
 
 
-def test_model_4_tied_embeddings_are_one_weight_throughout(tmp_path):
+def test_tied_embeddings_are_one_weight_throughout(tmp_path):
     learner = tiny_learner(
         tiny_model(tie_word_embeddings=True), value_head=True, optimizer=lambda named: torch.optim.SGD(named, lr=0.1)
     )

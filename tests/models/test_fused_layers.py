@@ -97,7 +97,7 @@ def test_bf16_copies_follow_weights_that_change_between_calls():
     assert torch.equal(learner.score(BATCH).padded().log_probs, fresh.score(BATCH).padded().log_probs)
 
 
-def test_num_7_passes_add_up_in_fp32():
+def test_passes_add_up_in_fp32():
     row = {"prompt": [3], "response": [4]}
     learner = tiny_learner(tiny_model(num_hidden_layers=1), precision="bf16", layout="packed", max_tokens=1)
     loss = sw.losses.SFT(aggregate="token-sum")

@@ -46,7 +46,7 @@ def log_prob(policy, label, temperature=1.0):
 
 
 @pytest.mark.parametrize("layout", ["tree", "rows"])
-def test_model_1_the_soft_cap_comes_before_the_temperature(layout):
+def test_the_soft_cap_comes_before_the_temperature(layout):
     model = with_raw_logits(tiny_model("gemma2", final_logit_softcapping=30.0, **TWO_TOKENS), [60.0, 30.0])
     policy = sw.load_policy(model, precision="fp32", layout=layout)
     assert (log_prob(policy, 1), log_prob(policy, 1, 2.0)) == pytest.approx((-6.0753, -3.0834), abs=1e-4)
@@ -55,7 +55,7 @@ def test_model_1_the_soft_cap_comes_before_the_temperature(layout):
 @pytest.mark.parametrize(
     ("family", "settings"), [("cohere", {"logit_scale": 0.125}), ("granite", {"logits_scaling": 8})]
 )
-def test_model_2_scaled_logits(family, settings):
+def test_scaled_logits(family, settings):
     policy = sw.load_policy(with_raw_logits(tiny_model(family, **settings, **TWO_TOKENS), [8.0, 0.0]), precision="fp32")
     assert policy.traits.head.path == "fused" and log_prob(policy, 1) == pytest.approx(-1.3133, abs=1e-4)
 
@@ -94,7 +94,7 @@ class Cut(Bent):
 
 
 @pytest.mark.parametrize(("kind", "path"), [(Sine, "own"), (Gained, "own"), (Copying, "whole"), (Cut, "fused")])
-def test_model_2_a_head_that_cannot_be_fused_takes_the_models_own(kind, path):
+def test_a_head_that_cannot_be_fused_takes_the_models_own(kind, path):
     learner = tiny_learner(kind(tiny_model(vocab_size=40).config), max_tokens=20)
     assert (learner.policy.layout, learner.policy.traits.head.path) == ("tree", path)
     assert_matches_reference(learner, BATCH, LOSS)
@@ -102,7 +102,7 @@ def test_model_2_a_head_that_cannot_be_fused_takes_the_models_own(kind, path):
 
 
 @pytest.mark.parametrize("part", ["adapter", "bias"])
-def test_model_3_what_is_added_to_the_head_counts_and_learns(part):
+def test_what_is_added_to_the_head_counts_and_learns(part):
     model = with_raw_logits(tiny_model(**TWO_TOKENS), [0.0, 0.0])
     if part == "bias":
         model.lm_head.bias = nn.Parameter(torch.tensor([1.0, 0.0]))
@@ -170,7 +170,7 @@ def test_an_adapter_on_a_vision_language_model(tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("start", ["folder", "wrapper", "no adapter"])
-def test_model_5_the_reference_is_the_starting_policy(start, precision, tmp_path):
+def test_the_reference_is_the_starting_policy(start, precision, tmp_path):
     tiny_model().save_pretrained(tmp_path / "base")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     if start != "no adapter":
@@ -208,7 +208,7 @@ def test_a_second_or_foreign_adapter_is_refused():
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("adapter", [None, lora("c_attn", "lm_head", lora_dropout=0.5, fan_in_fan_out=True)])
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_samp_4_dropout_is_off(adapter, checkpointing):
+def test_dropout_is_off(adapter, checkpointing):
     model = tiny_model("gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5).train()
     policy = sw.load_policy(model, precision="fp32", lora=adapter, activation_checkpointing=checkpointing).train()
     batch = sw.sample(policy, [[1, 5, 6]], n=4, max_new_tokens=6, seed=0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sapwood as sw
-from sapwood.policies.base import vision_tower
+from sapwood.models.structure import vision_tower
 from tests.support.models import assert_matches_reference, tiny_learner
 from tests.support.vision import CONFIGS, IMAGE, START, VIDEO, image_prompt, image_rows, tiny_vlm
 
@@ -26,7 +26,7 @@ def counting_tower(model):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_vis_3_rows_keep_their_own_images_and_positions(family):
+def test_rows_keep_their_own_images_and_positions(family):
     policy, rows = policy_of(family), image_rows(family)
     assert policy.layout == ("rows" if family == "qwen3_5" else "tree")
     assert_matches_reference(sw.Learner(policy), sw.Rollouts.from_rows(rows[::-1]), LOSS)
@@ -34,7 +34,7 @@ def test_vis_3_rows_keep_their_own_images_and_positions(family):
 
 @pytest.mark.parametrize("family", MAIN)
 @pytest.mark.parametrize(("layout", "max_tokens"), [("auto", 3), ("auto", 22), ("packed", 60), ("rows", 99)])
-def test_vis_3_in_any_layout_and_any_passes(family, layout, max_tokens):
+def test_in_any_layout_and_any_passes(family, layout, max_tokens):
     learner = sw.Learner(policy_of(family, layout), max_tokens=max_tokens)
     assert_matches_reference(learner, sw.Rollouts.from_rows(image_rows(family)[:9]), LOSS)
 
@@ -89,7 +89,7 @@ def test_a_held_prefix_may_end_among_placeholders():
 
 
 @pytest.mark.parametrize(("family", "layout"), [*((family, "auto") for family in CONFIGS), ("qwen3_vl", "rows")])
-def test_samp_1_with_images(family, layout):
+def test_with_images(family, layout):
     policy = policy_of(family, layout)
     prompts, media = zip(*(image_prompt(family, sizes, 1) for sizes in ([1, 2], [], [2])), strict=True)
     batch = sw.sample(policy, prompts, media=media, n=2, max_new_tokens=6, temperature=3.0, seed=0, stop=range(3, 7))
@@ -100,7 +100,7 @@ def test_samp_1_with_images(family, layout):
 
 @pytest.mark.parametrize("family", [*MAIN, "gemma3", "llava_next"])
 @pytest.mark.parametrize("change", [-1, 1])
-def test_vis_1_a_wrong_count_of_placeholders_names_the_row_and_both_counts(family, change):
+def test_a_wrong_count_of_placeholders_names_the_row_and_both_counts(family, change):
     (prompt, media), learner = image_prompt(family, [1], 0, after=()), sw.Learner(policy_of(family))
     media = {name: x for name, x in media.items() if "type" not in name}
     count, wrong = prompt.count(IMAGE), prompt[:-1] if change < 0 else [*prompt, IMAGE]
@@ -111,7 +111,7 @@ def test_vis_1_a_wrong_count_of_placeholders_names_the_row_and_both_counts(famil
         sw.sample(learner.policy, [prompt, wrong], media=[media, media], max_new_tokens=1)
 
 
-def test_vis_1_a_prompt_cut_after_the_processor_ran_names_both_counts():
+def test_a_prompt_cut_after_the_processor_ran_names_both_counts():
     prompt, media = image_prompt("qwen3_vl", [1], 0, after=())
     batch = sw.Rollouts.from_rows([{"prompt": prompt[:-1], "response": [3], "media": media}])
     with pytest.raises(ValueError, match=r"Row 0.* 4 placeholder.* has 3"):
@@ -119,7 +119,7 @@ def test_vis_1_a_prompt_cut_after_the_processor_ran_names_both_counts():
 
 
 @pytest.mark.parametrize("layout", ["auto", "rows"])
-def test_vis_1_a_sampled_placeholder_is_an_ordinary_token(layout):
+def test_a_sampled_placeholder_is_an_ordinary_token(layout):
     model, (prompt, media) = tiny_vlm("llava"), image_prompt("llava", [1], 0)
     model.get_input_embeddings().weight.data[IMAGE] = model.get_input_embeddings().weight.data[9]
     batch = sw.Rollouts.from_rows({"prompt": prompt, "response": [token, 3], "media": media} for token in (9, IMAGE))

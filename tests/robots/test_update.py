@@ -148,7 +148,7 @@ def on_policy(policy, data, decoding, action_dim):
 
 
 @each_decoding
-def test_vla_1_an_empty_episode_adds_nothing(decoding):
+def test_an_empty_episode_adds_nothing(decoding):
     policy, data = robot("module", decoding, 7), trajectories(decoding, (0, 1), (5, 5), 2, 1, 7)
     learner = sw.Learner(policy)
     metrics = learner.forward_backward(on_policy(policy, data, decoding, 7), LOSS)
@@ -162,7 +162,7 @@ def test_vla_1_an_empty_episode_adds_nothing(decoding):
 
 
 @pytest.mark.parametrize("finish", [3, 8, 9, 16])
-def test_vla_2_the_finish_cuts_a_chunk(finish):
+def test_the_finish_cuts_a_chunk(finish):
     policy, data = robot("module", "parallel", 56), trajectories("parallel", (finish,), (5,), 2, 8, 7)
     log_probs, entropy = (x[0, : 7 * finish].detach() for x in plain_scores(*plain_copy(policy), data, "parallel"))
     loss = sw.losses.SFT() + sw.losses.Entropy() + sw.losses.PPO()
@@ -175,7 +175,7 @@ def test_vla_2_the_finish_cuts_a_chunk(finish):
 
 
 @pytest.mark.parametrize("stray", [31743, 32000, 32063, 0, -100, 10**6])
-def test_vla_3_only_the_action_ids_count(stray):
+def test_only_the_action_ids_count(stray):
     model = TheirOFT(3, vocabulary=32064)
     model.head.weight.data[:] = model.head.bias.data[:] = 0
     learner = sw.Learner(sw.load_policy(model, actions=sw.ActionTokens(31744), precision="fp32"))
@@ -186,7 +186,7 @@ def test_vla_3_only_the_action_ids_count(stray):
         learner.forward_backward(sw.Rollouts.from_rows([row]), sw.losses.SFT())
 
 
-def test_vla_3_holds_for_a_transformers_model():
+def test_holds_for_a_transformers_model():
     learner, data = sw.Learner(robot("smolvlm", "parallel")), trajectories("parallel")
     want = learner.score(as_rollouts(data, "parallel")).log_probs
     data["responses"][0, 1, 4:] = -100
@@ -198,7 +198,7 @@ def test_vla_3_holds_for_a_transformers_model():
 
 @each_decoding
 @each_backbone
-def test_vla_4_instructions_of_different_lengths_come_back_padded(backbone, decoding):
+def test_instructions_of_different_lengths_come_back_padded(backbone, decoding):
     policy, data = robot(backbone, decoding), trajectories(decoding, (4, 8, 0), (5, 9, 5))
     batch = as_rollouts(data, decoding)
     scores, mask = sw.Learner(policy).score(batch, entropy=True), torch.arange(18) < 2 * data["finish_step"][:, None]
@@ -210,7 +210,7 @@ def test_vla_4_instructions_of_different_lengths_come_back_padded(backbone, deco
 
 @each_decoding
 @pytest.mark.parametrize(("steps", "sizes"), [(1, [1] * 5), (2, [2, 2, 1]), (5, [5])])
-def test_vla_5_a_long_episode_is_split_over_passes(decoding, steps, sizes):
+def test_a_long_episode_is_split_over_passes(decoding, steps, sizes):
     policy, data, seen = robot("module", decoding, 2), trajectories(decoding, (5,), (5,), 5, 1), []
     policy.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0].rows)))
     assert_plain(policy, data, decoding, max_tokens=16 * steps)

@@ -40,7 +40,7 @@ def with_fixed_logits(logits):
     return model
 
 
-def test_samp_1_both_sides_apply_the_temperature():
+def test_both_sides_apply_the_temperature():
     policy = sw.load_policy(with_fixed_logits([2.0, 0.0]), precision="fp32")
     batch = sw.sample(policy, [[0]], n=16, max_new_tokens=1, temperature=2.0, seed=0)
     first, scores = batch["response"].index([0]), sw.Learner(policy).score(batch, entropy=True)
@@ -53,7 +53,7 @@ def test_samp_1_both_sides_apply_the_temperature():
 
 
 @pytest.mark.parametrize("layout", ["tree", "rows"])
-def test_samp_2_a_checkpoints_generation_settings_never_apply(layout):
+def test_a_checkpoints_generation_settings_never_apply(layout):
     model = with_fixed_logits(torch.tensor([0.5, 0.3, 0.2]).log().tolist())
     settings = {"top_p": 0.75, "top_k": 1, "min_p": 0.9, "temperature": 0.1, "repetition_penalty": 5.0}
     model.generation_config.update(do_sample=True, suppress_tokens=[2], **settings)
@@ -65,7 +65,7 @@ def test_samp_2_a_checkpoints_generation_settings_never_apply(layout):
         sw.sample(policy, [[0]], max_new_tokens=1, top_p=0.75)
 
 
-def test_samp_3_sampled_ids_are_never_encoded_again():
+def test_sampled_ids_are_never_encoded_again():
     policy = sw.load_policy(with_fixed_logits([0.0, 0.0, -30.0]), precision="fp32")
     merging = Tokenizer(BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
     policy.tokenizer = PreTrainedTokenizerFast(tokenizer_object=merging)
@@ -90,7 +90,7 @@ def test_each_prompt_and_each_sampled_token_is_computed_once(layout):
 def test_a_seed_gives_the_same_samples_whichever_way_they_are_decoded():
     def responses(layout, cache):
         policy = sw.load_policy(tiny_model(), precision="fp32", layout=layout)
-        policy.traits = dataclasses.replace(policy.traits, cache=cache)
+        policy._traits = dataclasses.replace(policy.traits, cache=cache)
         return sw.sample(policy, PROMPTS, n=3, max_new_tokens=8, seed=4, stop=range(5, 12))["response"]
 
     assert all(responses("rows", cache) == responses("tree", "none") for cache in ("padded", "equal", "none"))

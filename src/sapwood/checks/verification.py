@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,11 +14,12 @@ from torch import Tensor
 from sapwood import losses, reference
 from sapwood.distributed import world_size
 from sapwood.learner import Learner
-from sapwood.models.families import noise_image
-from sapwood.models.swaps import replaced
-from sapwood.policies import Policy
-from sapwood.policies.language import LanguagePolicy
-from sapwood.policies.precision import in_fp32
+from sapwood.models.families.text import attention_windows, position_limits
+from sapwood.models.families.vision import noise_image
+from sapwood.models.media import MediaReader
+from sapwood.models.running import running
+from sapwood.models.structure import vocabulary_size
+from sapwood.policies import Policy, require_policy
 from sapwood.rollouts import Rollouts
 from sapwood.sampling.builtin import sample
 
@@ -82,7 +83,9 @@ def verify(policy: Policy, batch: Rollouts | None = None) -> Report:
 
     With `batch`, its prompts and media are sampled from instead of random ones. The policy is left as it was.
     """
-    if not isinstance(policy, LanguagePolicy) or hasattr(policy, "sample_responses"):
+    require_policy(policy, "`verify`")
+    traits = policy.traits
+    if traits is None or policy.samples_itself:
         raise ValueError(f"`verify` takes a language policy from `load_policy`, not a {type(policy).__name__}.")
     if world_size() > 1 or policy.sharding is not None:
         raise ValueError("`verify` runs in one process, on a policy that is not sharded.")
@@ -90,25 +93,28 @@ def verify(policy: Policy, batch: Rollouts | None = None) -> Report:
         if not isinstance(batch, Rollouts) or not len(batch):
             raise ValueError("`batch` must be Rollouts with at least one row.")
         policy.check(batch)
-    name, head = type(policy.model).__name__, _HEADS[policy.traits.head.path]
+    name, head = type(policy.model).__name__, _HEADS[traits.head.path]
     report = Report(name, policy.precision, policy.layout, policy.layout_reason, head)
     try:
-        with _gradients_set_aside(policy):
-            with in_fp32(policy):
+        with policy.locked(), _gradients_set_aside(policy):
+            with policy.in_fp32():
                 exact = _measure(policy, batch, replace(report, precision="fp32"))
             return exact if policy.precision == "fp32" else _measure(policy, batch, replace(report, in_fp32=exact))
     except Exception as error:  # whatever a model raises is this check's finding
         return replace(report, failure=f"{type(error).__name__}: {error}")
 
 
-def _measure(policy: LanguagePolicy, given: Rollouts | None, report: Report) -> Report:
-    prompts, media, new_tokens = _prompts(policy) if given is None else (given["prompt"], given.column("media"), 6)
+def _measure(policy: Policy, given: Rollouts | None, report: Report) -> Report:
+    if given is None:
+        prompts, media, new_tokens = _prompts(policy)
+    else:
+        prompts, media, new_tokens = given["prompt"], list(given.column("media")), 6
     batch = sample(policy, prompts, media=media, n=2, max_new_tokens=new_tokens, temperature=1.1, seed=0)
     batch = batch.with_columns(advantages=np.resize([1.0, -0.5, 0.25], len(batch)))
     # Too few tokens for the whole tree, and enough for several branches: it meets held prefixes and shared passes.
     learner = Learner(policy, max_tokens=max(map(len, prompts[:2])) + 2 * new_tokens)
     log_probs = torch.cat(list(learner.score(batch).log_probs)).double()
-    with in_fp32(policy):
+    with policy.in_fp32():
         want_log_probs, want = _plain(policy, batch)
     report = replace(
         report,
@@ -130,17 +136,15 @@ def _measure(policy: LanguagePolicy, given: Rollouts | None, report: Report) -> 
     )
 
 
-def _prompts(policy: LanguagePolicy) -> tuple[list[list[int]], list[dict[str, Tensor] | None], int]:
+def _prompts(policy: Policy) -> tuple[list[list[int]], list[dict[str, Tensor] | None], int]:
     """Prompts that share their start, their media, and the tokens to sample."""
-    config, rng = policy.model.config.get_text_config(), np.random.default_rng(0)
-    settings = vars(config) | (getattr(config, "rope_parameters", None) or {})
+    model, rng = policy.model, np.random.default_rng(0)
     # Past these lengths some RoPEs change with every token, so that no sampler can agree with the learner.
-    limits = policy.longest_row, *map(settings.get, ("max_position_embeddings", "original_max_position_embeddings"))
-    room = min([limit for limit in limits if limit and limit > 0] or [math.inf])
-    windows = [settings.get(name) or 0 for name in ("sliding_window", "attention_chunk_size")]
+    room = min(position_limits(model), default=math.inf)
     new_tokens = int(min(6, room / 3))
-    shared = max([16, *(window for window in windows if window <= _LONGEST_WINDOW)])
-    ordinary = np.setdiff1d(np.arange(min(policy.vocabulary, 5000)), list(policy.media.tokens.values()))
+    shared = max([16, *(window for window in attention_windows(model) if window <= _LONGEST_WINDOW)])
+    placeholders = list(MediaReader(model).tokens.values())
+    ordinary = np.setdiff1d(np.arange(min(vocabulary_size(model), 5000)), placeholders)
     start = rng.choice(ordinary, int(max(0, min(shared, room - new_tokens - 3)))).tolist()
     prompts = [start + rng.choice(ordinary, length).tolist() for length in (3, 1)]
     media: list[dict[str, Tensor] | None] = [None, None]
@@ -151,10 +155,8 @@ def _prompts(policy: LanguagePolicy) -> tuple[list[list[int]], list[dict[str, Te
     return prompts, media, new_tokens
 
 
-def _plain(policy: LanguagePolicy, batch: Rollouts) -> tuple[Tensor, Gradients]:
-    with ExitStack() as stack:
-        for module in policy.model.modules():
-            stack.enter_context(replaced(module, "training", False))
+def _plain(policy: Policy, batch: Rollouts) -> tuple[Tensor, Gradients]:
+    with running(policy.model, policy.device):
         with policy.autocast():
             with torch.no_grad():
                 log_probs = torch.cat([row["log_probs"] for row in reference.score(policy.model, batch)])
@@ -170,7 +172,8 @@ def _plain(policy: LanguagePolicy, batch: Rollouts) -> tuple[Tensor, Gradients]:
 
 def _fast_gradients(learner: Learner, batch: Rollouts) -> Gradients:
     # In training, fp16's loss scale would come down in the same way over the first few steps.
-    for factor in (1.0, 2.0**-4, 2.0**-8, 2.0**-12, 2.0**-16)[: 5 if learner.policy.precision == "fp16" else 1]:
+    factors = [16.0**-step for step in range(5)] if learner.policy.precision == "fp16" else [1.0]
+    for factor in factors:
         learner.forward_backward(batch, factor * _LOSS)
         gradients = {name: x.cpu() / factor for name, x in learner.gradients().items()}
         learner.policy.zero_grad()

@@ -60,7 +60,7 @@ class TreeAttend:
         return checkpoint(after_prefix, query, key, value, use_reentrant=False, preserve_rng_state=False)
 
     def take_states(self) -> dict[Hashable, Tensor]:
-        """Ends the recording: activation checkpointing calls the layers again on the way back."""
+        """Ends the recording: activation checkpointing calls the layers again in the backward pass."""
         states, self.states, self._record = self.states, {}, False
         return states
 

@@ -17,3 +17,8 @@ class Features:
     head: Head
     logits: Tensor | None = None  # [M, V] what a head with no weight reads instead of `hidden`
     first_id: int = 0  # the token that the head's first logit stands for
+
+    @property
+    def states(self) -> Tensor:
+        """What the head reads."""
+        return self.hidden if self.logits is None else self.logits

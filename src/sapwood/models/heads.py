@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sapwood.kernels.head import Head
 from sapwood.kernels.softmax import Shaping
 from sapwood.models.adapters import low_rank_parts
-from sapwood.models.swaps import replaced
+from sapwood.models.swaps import swapping
 from sapwood.models.traits import HeadForm
 
 _SMALL, _HUGE = 2.0**-14, 1e30
@@ -23,7 +23,7 @@ def fused_form(model: Any, ids: Tensor, own: HeadForm) -> HeadForm | None:
     linear, _ = low_rank_parts(layer)
     if type(linear) is not nn.Linear or "forward" in vars(linear) or "forward" in vars(layer):
         return None
-    if hooks_act(layer):
+    if hooks_act(model):
         return None
     raw = torch.linspace(-60, 60, linear.out_features, device=ids.device).repeat(1, 3, 1)
     raw[0, 0], raw[0, 1] = _SMALL, _HUGE
@@ -33,22 +33,25 @@ def fused_form(model: Any, ids: Tensor, own: HeadForm) -> HeadForm | None:
         torch.set_grad_enabled(True)
         return raw.clone()
 
-    with torch.no_grad(), replaced(layer, "forward", known):
+    with torch.no_grad(), swapping(model) as swaps:
+        swaps.set(layer, "forward", known)
         logits = model(input_ids=ids, use_cache=False).logits[0].float()
     if logits.requires_grad:
         return None
     slope, top = float(logits[0, 0]) / _SMALL, float(logits[1, 0])
     if not top > 0:
         return None
-    scale, soft_cap = 1.0 if abs(slope - 1) < 1e-6 else slope, top if top < _HUGE**0.5 else None
+    scale = 1.0 if abs(slope - 1) < 1e-6 else slope
+    soft_cap = top if top < _HUGE**0.5 else None
     expected, _ = Shaping(None, scale, soft_cap).apply(raw[0, :, : own.vocabulary])
     if expected.shape != logits.shape or not torch.allclose(expected, logits, rtol=1e-5, atol=1e-6):
         return None
     return HeadForm("fused", own.vocabulary, own.width, scale, soft_cap)
 
 
-def hooks_act(layer: nn.Module) -> bool:
+def hooks_act(model: Any) -> bool:
     """Whether the output layer's hooks do more than look on. The fused head would go round them."""
+    layer = model.get_output_embeddings()
     linear, _ = low_rank_parts(layer)
     if layer._backward_hooks or layer._backward_pre_hooks or (linear is not layer and linear._forward_hooks):
         return True
@@ -56,7 +59,8 @@ def hooks_act(layer: nn.Module) -> bool:
         return False
     raw = torch.rand(1, 3, linear.out_features, generator=torch.Generator()).to(linear.weight.device)
     before = raw.clone()
-    with torch.no_grad(), replaced(layer, "forward", lambda hidden: raw):
+    with torch.no_grad(), swapping(model) as swaps:
+        swaps.set(layer, "forward", lambda hidden: raw)
         return layer(raw.new_zeros(1, 3, linear.in_features)) is not raw or not torch.equal(raw, before)
 
 
@@ -77,5 +81,6 @@ def fused_head(layer: nn.Module, form: HeadForm, dtype: torch.dtype | None) -> H
     if adapters:
         weight = torch.cat([weight, *(up.weight.to(weight.dtype) for _, up, _ in adapters)], -1)
     if form.vocabulary < len(weight):
-        weight, bias = weight[: form.vocabulary], None if bias is None else bias[: form.vocabulary]
+        weight = weight[: form.vocabulary]
+        bias = None if bias is None else bias[: form.vocabulary]
     return Head(weight, Shaping(bias, form.scale, form.soft_cap), dtype)

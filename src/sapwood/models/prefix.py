@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from sapwood.models.stand_in import stand_in
+from sapwood.models.gradients import with_gradient_to
 
 
 class Prefix:
@@ -41,11 +41,12 @@ class Prefix:
     def backward(self) -> None:
         reached = [(self._states[name], x.grad) for name, x in self._sums.items() if x.grad is not None]
         if reached:
-            torch.autograd.backward([x for x, _ in reached], [gradient.to(x.dtype) for x, gradient in reached])
+            states = [state for state, _ in reached]
+            torch.autograd.backward(states, [gradient.to(state.dtype) for state, gradient in reached])
 
     def _parts(self, name: Hashable) -> list[Tensor]:
         earlier = [] if self._before is None else self._before._parts(name)
-        return [*earlier, stand_in(self._states[name], self._sums[name])]
+        return [*earlier, with_gradient_to(self._states[name], self._sums[name])]
 
 
 def _wide(x: Tensor) -> torch.dtype:

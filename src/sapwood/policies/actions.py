@@ -15,7 +15,7 @@ import numpy as np
 from sapwood.rollouts.columns import as_array
 from sapwood.rollouts.trajectories import check_decoding
 
-_FILE, _VERSION = "actions.json", 1
+ACTIONS_FILE, _VERSION = "actions.json", 1
 _EPSILON = 1e-8  # OpenVLA's, so that a dimension that never moves does not divide by zero
 
 
@@ -90,11 +90,11 @@ class ActionTokens:
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes `actions.json`, as an export does."""
-        (Path(folder) / _FILE).write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2), "utf-8")
+        (Path(folder) / ACTIONS_FILE).write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2), "utf-8")
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> ActionTokens:
-        path = Path(folder) / _FILE
+        path = Path(folder) / ACTIONS_FILE
         try:
             settings = json.loads(path.read_bytes())
             if (version := settings.pop("version", None)) != _VERSION:

@@ -1,26 +1,27 @@
-"""What every policy has in common: from a pass's features to scores, and to the loss's gradient."""
+"""The contract between a model and the code that uses it: the learner, the sampler and the trainer."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from sapwood.distributed.access import copied, sharding_of
-from sapwood.kernels.head import Scores
 from sapwood.kernels.upload import upload
 from sapwood.models.adapters import has_adapter
 from sapwood.models.features import Features
+from sapwood.models.precision import DTYPES, widened
 from sapwood.models.prefix import Prefix
-from sapwood.models.swaps import Swaps, locked, replaced, swapping
+from sapwood.models.runner import Runner
+from sapwood.models.running import checkpoint_blocks, running
+from sapwood.models.structure import repeated_blocks
+from sapwood.models.swaps import Swaps, locked, swapping
+from sapwood.models.traits import Traits
 from sapwood.parallel.deferred import due_dtype, frozen_copy
 from sapwood.plan import Pass
 from sapwood.policies.actions import ActionTokens
@@ -30,21 +31,24 @@ from sapwood.rollouts import Rollouts
 if TYPE_CHECKING:
     from sapwood.parallel.sharding import Sharding  # FSDP2 takes a second to import
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def vision_tower(model: Any) -> nn.Module | None:
-    tower = model.get_encoder(modality="image") if hasattr(model, "get_encoder") else model
-    return tower if isinstance(tower, nn.Module) and tower not in (model, getattr(model, "base_model", None)) else None
+#: From [N, V] logits, and each one's sample number and place in its response, to [N] tokens and their log-probs.
+DrawTokens = Callable[[Tensor, np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
 
 
 class Policy(nn.Module):
-    """A model, with its precision and layout. `load_policy` makes one."""
+    """A model, with its precision and layout. `load_policy` makes one.
+
+    `model` is the module that is trained, and `tokenizer` and `processor` are those that came with it, or None.
+    """
 
     #: How its weights are spread over the ranks, once a learner has done that.
     sharding: Sharding | None = None
     #: What a robot policy's tokens stand for. None for a language policy.
     actions: ActionTokens | None = None
+    #: Whether `sample_responses` samples for it. Otherwise the sampler goes token by token through its `runner`.
+    samples_itself = False
+    #: How many positions the model makes of each token that the planner sees.
+    positions_per_token = 1
 
     def __init__(
         self,
@@ -52,19 +56,22 @@ class Policy(nn.Module):
         *,
         layout: str,
         precision: str,
+        layout_reason: str = "it suits this kind of policy",
         tokenizer: Any = None,
         processor: Any = None,
+        value_head: nn.Linear | None = None,
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
-        self.layout = layout
-        self.layout_reason = "it suits this kind of policy"
+        self._layout, self.layout_reason = layout, layout_reason
         self.precision = precision
         self.tokenizer = tokenizer
         self.processor = processor
+        self.value_head = value_head
         self.activation_checkpointing = activation_checkpointing
-        self.value_head: nn.Linear | None = None
+
+    # What each kind of policy provides.
 
     def check(self, batch: Rollouts) -> None:
         """Raises ValueError, naming the row, if the model cannot take the batch."""
@@ -75,10 +82,11 @@ class Policy(nn.Module):
         raise NotImplementedError
 
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
+        """Computes a pass up to the head, inside `running` and `autocast`."""
         raise NotImplementedError
 
     def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
-        """Computes a pass that has children."""
+        """Computes a pass that has children, inside `running`."""
         raise NotImplementedError
 
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
@@ -88,23 +96,61 @@ class Policy(nn.Module):
         """
         raise NotImplementedError
 
+    def sample_responses(
+        self, prompts: Rollouts, *, n: int, max_new_tokens: int, draw: DrawTokens
+    ) -> list[dict[str, Any]]:
+        """If it `samples_itself`: the `response` and `rollout_log_probs` of `n` rows a prompt, inside `running`."""
+        raise NotImplementedError
+
+    def check_prompts(self, prompts: Rollouts, max_new_tokens: int) -> None:
+        """Raises ValueError, naming the row, if it cannot be sampled from. Each response is one placeholder token."""
+        raise NotImplementedError
+
+    def end_tokens(self) -> list[int]:
+        """The tokens that end a response."""
+        return []
+
+    @property
+    def traits(self) -> Traits | None:
+        """What the load-time check found. None for a module that lays out its own inputs, which gets no check."""
+        return None
+
+    @property
+    def runner(self) -> Runner:
+        """If it has `traits`: what calls the model, inside `running`."""
+        raise NotImplementedError
+
     @property
     def shares_media(self) -> bool:
         """Whether rows with media can share tokens."""
         return False
 
+    def _set_up(self, swaps: Swaps) -> None:
+        """Its own part of `running`."""
+
+    def _change_layout(self, layout: str) -> None:
+        raise ValueError(f"This policy's layout is {self.layout!r}. For {layout!r}, pass that to `load_policy`.")
+
+    # What all have in common.
+
+    @property
+    def layout(self) -> str:
+        """`tree`, `packed` or `rows`. Assigning another repeats the load-time check, which may refuse it."""
+        return self._layout
+
+    @layout.setter
+    def layout(self, layout: str) -> None:
+        if layout != self._layout:
+            self._change_layout(layout)
+
     @property
     def has_adapter(self) -> bool:
         return any(map(has_adapter, self.model.modules()))
 
-    def locked(self) -> AbstractContextManager[None]:
-        """Keeps other threads from the model for the block."""
-        return locked(self.model)
-
     @property
     def device(self) -> torch.device:
         # Offloaded weights lie on the host between passes.
-        return sharding.device if (sharding := sharding_of(self)) else next(self.parameters()).device
+        return next(self.parameters()).device if self.sharding is None else self.sharding.device
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
@@ -117,36 +163,32 @@ class Policy(nn.Module):
 
     def reference(self) -> Self:
         """A frozen copy of the policy as it is now. Frozen weights, such as the base under a LoRA, are shared."""
-        kept: dict[int, Any] = {id(part): part for part in (self.tokenizer, self.processor)}
-        # Autocast would round these for every product, so rounding them once changes no result.
-        products = (module for block in self.blocks() for module in block.modules() if type(module) is nn.Linear)
-        rounded = {id(module.weight) for module in products if due_dtype(module.weight) == torch.float32}
-        for weight in self.parameters():
-            dtype = self.compute_dtype if id(weight) in rounded else None
-            if weight.requires_grad:
-                kept[id(weight)] = frozen_copy(weight, dtype or due_dtype(weight))
-            else:
-                kept[id(weight)] = weight
-        return copied(self, lambda: copy.deepcopy(self, kept))
+        with self.locked():
+            # `deepcopy` takes these for the copies that it has made already.
+            copies: dict[int, Any] = {id(part): part for part in (self.tokenizer, self.processor)}
+            rounded = self._rounded_by_autocast()
+            for weight in self.parameters():
+                dtype = self.compute_dtype if id(weight) in rounded else None
+                copies[id(weight)] = frozen_copy(weight, dtype or due_dtype(weight)) if weight.requires_grad else weight
+            if self.sharding is None:
+                return copy.deepcopy(self, copies)
+            return self.sharding.copied(lambda: copy.deepcopy(self, copies))
+
+    def _rounded_by_autocast(self) -> set[int]:
+        """The ids of the weights that are rounded for every product, so that rounding them once changes no result."""
+        linears = [module for block in self.blocks() for module in block.modules() if type(module) is nn.Linear]
+        return {id(module.weight) for module in linears if due_dtype(module.weight) == torch.float32}
 
     def blocks(self, vision: bool = True) -> list[nn.Module]:
-        """The repeated layers: the units of activation checkpointing and of sharding.
+        """The repeated layers: the units of activation checkpointing.
 
         Those of a `vision` tower run as often as a pass has images, and the others exactly once.
         """
-        names = {name for module in self.model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-        names.add("GradientCheckpointingLayer")
-        blocks, covered = [], set() if vision else set(self.vision_modules())
-        for layers in self.model.modules():
-            for layer in layers if isinstance(layers, nn.ModuleList) else ():
-                if layer not in covered and any(kind.__name__ in names for kind in type(layer).__mro__):
-                    blocks.append(layer)
-                    covered.update(layer.modules())
-        return blocks
+        return repeated_blocks(self.model, vision)
 
-    def vision_modules(self) -> list[nn.Module]:
-        tower = vision_tower(self.model)
-        return [] if tower is None else list(tower.modules())
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps other threads from the model for the block."""
+        return locked(self.model)
 
     def autocast(self) -> torch.autocast:
         # Its cache would add up the gradients of a weight's copy in half precision.
@@ -155,21 +197,22 @@ class Policy(nn.Module):
     @contextmanager
     def running(self) -> Iterator[Swaps]:
         """Sets the model up for sapwood's passes, backward ones included, and leaves it as it was found."""
-        with swapping(self.model) as swaps, ExitStack() as stack:
-            # A caller's autocast would reach the head and the backward pass, which choose their own dtypes.
-            stack.enter_context(torch.autocast(self.device.type, enabled=False))
-            for module in self.model.modules():
-                if module.training:  # dropout would make the sampler, the old and the new policy all differ
-                    stack.enter_context(replaced(module, "training", False))
-            self._set_up(stack)
-            for block in self.blocks() if self.activation_checkpointing and torch.is_grad_enabled() else ():
-                stack.enter_context(replaced(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
+        with running(self.model, self.device) as swaps:
+            self._set_up(swaps)
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                checkpoint_blocks(self.model, swaps)
             yield swaps
 
-    def _set_up(self, stack: ExitStack) -> None:
-        """A subclass's part of `running`."""
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """Runs the policy in fp32 for the block, whatever its weights are kept in."""
+        with swapping(self.model) as swaps, widened(self.model, self.device):
+            swaps.set(self, "precision", "fp32")
+            yield
 
-    def forward(self, work: Pass, request: Request, prefix: Prefix | None = None) -> tuple[Tensor | None, Scores]:
+    def forward(
+        self, work: Pass, request: Request, prefix: Prefix | None = None
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
         """One pass, inside `running`: its part of the loss, if one is asked for, and its [P] outputs, detached."""
         with self.autocast():
             features = self.features(work, request.batch, prefix)
@@ -183,3 +226,8 @@ class Policy(nn.Module):
 def require_policy(thing: object, caller: str) -> None:
     if not isinstance(thing, Policy):
         raise ValueError(f"{caller} takes a policy, not a {type(thing).__name__}. Make one with `load_policy`.")
+
+
+def weights_under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One part's own `state_dict`, out of the whole policy's."""
+    return {name.removeprefix(prefix): x for name, x in weights.items() if name.startswith(prefix)}

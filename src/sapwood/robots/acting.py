@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from sapwood.policies import Policy
-from sapwood.policies.actions import ActionTokens
+from sapwood.policies import Policy, require_policy
 from sapwood.robots.scenes import Observation
 from sapwood.rollouts import Rollouts
 from sapwood.sampling.builtin import sample
 
 #: From a frame for each camera and an instruction to `input_ids` and the model's other tensors, as a batch of one.
-Encoder = Callable[[Sequence[np.ndarray], str], Mapping[str, Any]]
+EncodeObservation = Callable[[Sequence[np.ndarray], str], Mapping[str, Any]]
 
 
 class Agent:
@@ -23,9 +22,10 @@ class Agent:
     By default that is the module's own `encode` method, or else the transformers model's processor.
     """
 
-    def __init__(self, policy: Policy, encode: Encoder | None = None) -> None:
-        actions = getattr(policy, "actions", None)
-        if not isinstance(actions, ActionTokens):
+    def __init__(self, policy: Policy, encode: EncodeObservation | None = None) -> None:
+        require_policy(policy, "A robot's agent")
+        actions = policy.actions
+        if actions is None:
             raise ValueError(
                 "This is not a robot policy. Load it with `load_policy(model, actions=ActionTokens(...))`."
             )
@@ -65,11 +65,11 @@ class Agent:
         return {"prompt": prompt.tolist(), "media": media}
 
 
-def _own_encoder(policy: Policy) -> Encoder:
+def _own_encoder(policy: Policy) -> EncodeObservation:
     if callable(encode := getattr(policy.model, "encode", None)):
         return encode
-    if (processor := getattr(policy, "processor", None)) is not None:
-        return partial(_chat_inputs, processor)
+    if policy.processor is not None:
+        return partial(_chat_inputs, policy.processor)
     raise ValueError(
         "This model came with no processor. Pass `encode`, a function from (images, instruction) to a dict of "
         "`input_ids` and `pixel_values` as a batch of one."

@@ -11,8 +11,8 @@ import numpy as np
 
 from sapwood.distributed import gathered
 from sapwood.policies import Policy
-from sapwood.robots.acting import Agent, Encoder
-from sapwood.robots.scenes import Episode, Observation, Scene
+from sapwood.robots.acting import Agent, EncodeObservation
+from sapwood.robots.scenes import Observation, Scene, Simulation
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.ids import fresh_ids
 
@@ -40,7 +40,7 @@ class Collector:
         policy: Policy,
         scenes: Sequence[Scene],
         *,
-        encode: Encoder | None = None,
+        encode: EncodeObservation | None = None,
         copies: int = 8,
         check_starts: bool = True,
     ) -> None:
@@ -73,7 +73,7 @@ class Collector:
 
     def _run(self, attempts: list[_Attempt], temperature: float, seed: int | None) -> None:
         waiting = {task: deque(attempt for attempt in attempts if attempt.task == task) for task in self.scenes}
-        running: dict[tuple[str, int], tuple[_Attempt, Episode]] = {}
+        running: dict[tuple[str, int], tuple[_Attempt, Simulation]] = {}
         first_views: dict[int, Observation] = {}
         seeds = np.random.default_rng(seed)
         while running or any(waiting.values()):
@@ -94,7 +94,7 @@ class Collector:
         scene = self._scene(task)
         if scene.expert is None:
             raise ValueError(f"The scene {task!r} has no `expert` to demonstrate it.")
-        episode, attempt = Episode(scene, self._env((task, 0)), start), _Attempt(task, start, fresh_ids(1)[0], 0)
+        episode, attempt = Simulation(scene, self._env((task, 0)), start), _Attempt(task, start, fresh_ids(1)[0], 0)
         actions = []
         while not episode.done:
             attempt.rows.append(self.agent.inputs(episode.observe()))
@@ -106,10 +106,10 @@ class Collector:
             row.update(response=ids[step : step + chunk].ravel(), mask=_first(len(actions) - step, ids[:chunk]))
         return Rollouts.from_rows(_labelled(attempt, episode))
 
-    def replay(self, calls: Rollouts) -> Iterator[Episode]:
+    def replay(self, calls: Rollouts) -> Iterator[Simulation]:
         """Repeats one collected episode, pausing at its start and after each step: to film it, say."""
         task, start = calls.column("task")[0], calls.column("start")[0]
-        yield (episode := Episode(self._scene(task), self._env((task, 0)), start))
+        yield (episode := Simulation(self._scene(task), self._env((task, 0)), start))
         for action in np.concatenate(self.agent.decode(calls)):
             if not episode.done:
                 episode.advance(action[None])
@@ -139,15 +139,15 @@ class Collector:
         return self._envs[slot]
 
     def _fill(
-        self, running: dict[tuple[str, int], tuple[_Attempt, Episode]], waiting: dict[str, deque[_Attempt]]
+        self, running: dict[tuple[str, int], tuple[_Attempt, Simulation]], waiting: dict[str, deque[_Attempt]]
     ) -> None:
         for task, queue in waiting.items():
             for slot in ((task, copy) for copy in range(self._copies)):
                 if queue and slot not in running:
                     attempt = queue.popleft()
-                    running[slot] = attempt, Episode(self.scenes[task], self._env(slot), attempt.start)
+                    running[slot] = attempt, Simulation(self.scenes[task], self._env(slot), attempt.start)
 
-    def _observe(self, attempt: _Attempt, episode: Episode, first_views: dict[int, Observation]) -> Observation:
+    def _observe(self, attempt: _Attempt, episode: Simulation, first_views: dict[int, Observation]) -> Observation:
         seen = episode.observe()
         if self._check_starts and not episode.steps and not _alike(seen, first_views.setdefault(attempt.group, seen)):
             raise ValueError(
@@ -168,7 +168,7 @@ def _first(count: int, chunk: np.ndarray) -> np.ndarray:
     return np.arange(chunk.size) < count * chunk.shape[1]
 
 
-def _labelled(attempt: _Attempt, episode: Episode) -> Iterator[dict[str, Any]]:
+def _labelled(attempt: _Attempt, episode: Simulation) -> Iterator[dict[str, Any]]:
     labels = {"group": attempt.group, "episode": attempt.number, "task": attempt.task, "start": attempt.start}
     for step, row in enumerate(attempt.rows):
         yield row | labels | {"step": step, "reward": float(episode.succeeded)}

@@ -1,30 +1,30 @@
 """Checking and drawing action tokens, for every kind of robot policy. R rows of K action tokens."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from sapwood.errors import RowError
 from sapwood.policies.actions import ActionTokens
+from sapwood.policies.base import DrawTokens
 from sapwood.rollouts import Rollouts
-
-#: From [N, V] logits, and each one's sample number and place in its response, to [N] tokens and their log-probs.
-Draw = Callable[[Tensor, np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
 
 
 def check_action_ids(batch: Rollouts, actions: ActionTokens) -> None:
     """With parallel decoding no other token has a probability. Masked ones are never read, so they may be anything."""
     ids = np.concatenate([np.zeros(0, np.int64), *batch.column("response")])[batch.mask]
     if (outside := (ids < actions.ids.start) | (ids >= actions.ids.stop)).any():
-        raise ValueError(
-            f"Row {batch.scored_rows[outside][0]}: `response` holds token {ids[outside][0]}, but the action ids are "
-            f"{actions.ids[0]} to {actions.ids[-1]}. Check `first_id`, or mask the token."
+        raise RowError(
+            "Row ",
+            int(batch.scored_rows[outside][0]),
+            f": `response` holds token {ids[outside][0]}, but the action ids are "
+            f"{actions.ids[0]} to {actions.ids[-1]}. Check `first_id`, or mask the token.",
         )
 
 
 def draw_chunks(
-    logits: Tensor, numbers: np.ndarray, draw: Draw, actions: ActionTokens
+    logits: Tensor, numbers: np.ndarray, draw: DrawTokens, actions: ActionTokens
 ) -> tuple[np.ndarray, np.ndarray]:
     """[samples, K] tokens and log-probs from [R, K, bins] logits. `numbers` names the samples, row after row."""
     length = logits.shape[1]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from sapwood.errors import require
-from sapwood.robots.scenes import Episode
+from sapwood.robots.scenes import Simulation
 
 _STEPS_PER_FRAME = 2
 _FRAME_MS, _LAST_FRAME_MS = 100, 1500
 
 
 def film(
-    replays: Sequence[Iterator[Episode]], picture: Callable[[Episode], np.ndarray], label: str, path: Path
+    replays: Sequence[Iterator[Simulation]], picture: Callable[[Simulation], np.ndarray], label: str, path: Path
 ) -> None:
     """The episodes side by side, each captioned with `label`, its scene and, once it ends, its outcome."""
     clips = [
@@ -36,7 +36,7 @@ def stack(parts: Sequence[Path], path: Path) -> None:
     _save(clips, axis=0, path=path)
 
 
-def _captioned(frame: np.ndarray, label: str, episode: Episode) -> np.ndarray:
+def _captioned(frame: np.ndarray, label: str, episode: Simulation) -> np.ndarray:
     image = _pillow("Image").fromarray(frame)
     image = image.resize((176, 176), resample=0)
     draw = _pillow("ImageDraw").Draw(image)

@@ -10,14 +10,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sapwood.errors import RowError
 from sapwood.kernels.head import Head
 from sapwood.kernels.upload import upload
 from sapwood.models.adapters import has_adapter, merged, save_adapter
+from sapwood.models.features import Features
 from sapwood.models.prefix import Prefix
 from sapwood.plan import Pass, plan_passes
 from sapwood.policies.actions import ActionTokens
-from sapwood.policies.base import Features, Policy
-from sapwood.robots.drawing import Draw, check_action_ids, draw_chunks, responses
+from sapwood.policies.base import DrawTokens, Policy, weights_under
+from sapwood.robots.drawing import check_action_ids, draw_chunks, responses
 from sapwood.rollouts import Rollouts
 
 WEIGHTS_FILE = "model.safetensors"
@@ -29,6 +31,8 @@ class ModulePolicy(Policy):
 
     # For the default `max_tokens`: OpenVLA adds 256 patches a camera to a row of some 40 tokens, unseen by the planner.
     positions_per_token = 8
+    samples_itself = True
+    actions: ActionTokens
 
     def __init__(self, model: Any, actions: ActionTokens, **settings: Any) -> None:
         super().__init__(model, layout="rows", **settings)
@@ -42,55 +46,63 @@ class ModulePolicy(Policy):
             return
         for index, response in enumerate(batch.column("response")):
             if (response < 0).any():
-                raise ValueError(f"Row {index}: `response` holds {response.min()}, and the model reads every token.")
+                raise RowError("Row ", index, f": `response` holds {response.min()}, and the model reads every token.")
 
     def _check_media(self, batch: Rollouts) -> None:
         for index, media in enumerate(batch.column("media", {})):
             if "pixel_values" not in media:
-                raise ValueError(f"Row {index}: `media` has no `pixel_values`, which a robot's module needs.")
+                raise RowError("Row ", index, ": `media` has no `pixel_values`, which a robot's module needs.")
             for name, tensor in media.items():
                 if tensor.shape[:1] != (1,):
-                    raise ValueError(
-                        f"Row {index}: `media` holds `{name}` of shape {list(tensor.shape)}. Pass a batch of one."
+                    raise RowError(
+                        "Row ", index, f": `media` holds `{name}` of shape {list(tensor.shape)}. Pass a batch of one."
                     )
 
     def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> list[Pass]:
         return [work for alike in _alike(batch, rows) for work in plan_passes(batch, alike, "rows", max_tokens)]
 
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
-        length, ids = int(batch.lengths[work.rows[0]]), work.ids.reshape(len(work.rows), -1)
+        length = int(batch.lengths[work.rows[0]])
+        ids = work.ids.reshape(len(work.rows), -1)
         if self._parallel:
             logits = self._chunk_logits(batch, work.rows, length)
         else:
             logits = self._call(batch, work.rows, ids)[:, -length - 1 : -1]
             if (outside := ids[:, -length:] >= logits.shape[-1]).any():
-                raise ValueError(
-                    f"Row {work.rows[outside.any(1)][0]}: `response` holds token {ids[:, -length:][outside][0]}, "
-                    f"outside the vocabulary of {logits.shape[-1]}."
+                raise RowError(
+                    "Row ",
+                    int(work.rows[outside.any(1)][0]),
+                    f": `response` holds token {ids[:, -length:][outside][0]}, "
+                    f"outside the vocabulary of {logits.shape[-1]}.",
                 )
         sources = np.repeat(np.arange(len(work.rows)) * length, batch.scored_counts[work.rows])
         sources += batch.scored_positions[work.scored]
         first_id = self.actions.first_id if self._parallel else 0
         return Features(logits.flatten(0, 1), sources, Head(), first_id=first_id)
 
-    def sample_responses(self, batch: Rollouts, *, n: int, max_new_tokens: int, draw: Draw) -> list[dict[str, Any]]:
-        self._check_media(batch)
-        tokens, log_probs = (np.zeros((len(batch) * n, max_new_tokens), kind) for kind in (np.int64, np.float64))
+    def check_prompts(self, prompts: Rollouts, max_new_tokens: int) -> None:
+        self._check_media(prompts)
+
+    def sample_responses(
+        self, prompts: Rollouts, *, n: int, max_new_tokens: int, draw: DrawTokens
+    ) -> list[dict[str, Any]]:
+        tokens = np.zeros((len(prompts) * n, max_new_tokens), np.int64)
+        log_probs = np.zeros(tokens.shape)
         step = max(1, _ROWS_AT_ONCE if self._parallel else _ROWS_AT_ONCE // n)
-        for alike in _alike(batch, np.arange(len(batch))):
+        for alike in _alike(prompts, np.arange(len(prompts))):
             for rows in np.split(alike, range(step, len(alike), step)):
                 numbers = (rows[:, None] * n + np.arange(n)).ravel()
                 with self.autocast():
                     if self._parallel:
-                        logits = self._chunk_logits(batch, rows, max_new_tokens)
+                        logits = self._chunk_logits(prompts, rows, max_new_tokens)
                         drawn = draw_chunks(logits, numbers, draw, self.actions)
                     else:
-                        drawn = self._draw_in_turn(batch, numbers // n, numbers, max_new_tokens, draw)
+                        drawn = self._draw_in_turn(prompts, numbers // n, numbers, max_new_tokens, draw)
                 tokens[numbers], log_probs[numbers] = drawn
         return responses(tokens, log_probs)
 
     def _draw_in_turn(
-        self, batch: Rollouts, rows: np.ndarray, numbers: np.ndarray, count: int, draw: Draw
+        self, batch: Rollouts, rows: np.ndarray, numbers: np.ndarray, count: int, draw: DrawTokens
     ) -> tuple[np.ndarray, np.ndarray]:
         ids, log_probs = _prompts(batch, rows), []
         for step in range(count):
@@ -103,9 +115,11 @@ class ModulePolicy(Policy):
         """[R, K, bins]."""
         logits, ids = self._call(batch, rows, _prompts(batch, rows)), self.actions.ids
         if logits.shape[1] != length:
-            raise ValueError(
-                f"Row {rows[0]}: `response` has {length} tokens, but the module gave logits for {logits.shape[1]}. "
-                "With parallel decoding a response is a whole chunk; cut it short with `mask`."
+            raise RowError(
+                "Row ",
+                int(rows[0]),
+                f": `response` has {length} tokens, but the module gave logits for {logits.shape[1]}. "
+                "With parallel decoding a response is a whole chunk; cut it short with `mask`.",
             )
         if logits.shape[2] < ids.stop:
             raise ValueError(f"The action ids end at {ids[-1]}, but the module gave only {logits.shape[2]} logits.")
@@ -125,9 +139,10 @@ class ModulePolicy(Policy):
             output = self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), **inputs)
         except IndexError as error:  # only the module knows the size of its embedding
             row = rows[ids.max(1).argmax()]
-            raise ValueError(
-                f"The module raised IndexError: {error}. Is token {ids.max()}, in the `prompt` or `response` of row "
-                f"{row}, outside its vocabulary?"
+            raise RowError(
+                f"The module raised IndexError: {error}. Is token {ids.max()}, in the `prompt` or `response` of row ",
+                int(row),
+                ", outside its vocabulary?",
             ) from error
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 3 or len(logits) != len(rows):
@@ -138,7 +153,7 @@ class ModulePolicy(Policy):
         return logits
 
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
-        model, own = self.model, {name.removeprefix("model."): x for name, x in weights.items()}
+        model, own = self.model, weights_under("model.", weights)
         self.actions.save(folder)
         if merge and has_adapter(model):
             model = merged(model, own)

@@ -57,7 +57,7 @@ class Scene:
             object.__setattr__(self, "cameras", (self.cameras,))
 
 
-class Episode:
+class Simulation:
     """An environment from its reset until it succeeds, ends, or runs out of steps."""
 
     def __init__(self, scene: Scene, env: Any, start: int) -> None:

@@ -8,33 +8,42 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from sapwood.errors import RowError
 from sapwood.kernels.head import Head
 from sapwood.kernels.upload import upload
-from sapwood.models.media import PER_TOKEN
+from sapwood.models.families.text import end_tokens
+from sapwood.models.features import Features
+from sapwood.models.inputs import Inputs, tree_inputs
 from sapwood.models.prefix import Prefix
+from sapwood.models.sources import Source
+from sapwood.models.traits import Traits
 from sapwood.plan import Pass, RangeMask
 from sapwood.policies.actions import ActionTokens
-from sapwood.policies.base import Features
+from sapwood.policies.base import DrawTokens, weights_under
 from sapwood.policies.language import LanguagePolicy
 from sapwood.policies.memory import prefill_tokens
-from sapwood.robots.drawing import Draw, check_action_ids, draw_chunks, responses
+from sapwood.robots.drawing import check_action_ids, draw_chunks, responses
 from sapwood.rollouts import Rollouts
+from sapwood.rollouts.media import media_contents
 
 STATE_FILE = "state_projection.safetensors"
+_BIDIRECTIONAL = "its attention is bidirectional"
 
 
 class VisionPolicy(LanguagePolicy):
     """With autoregressive decoding, a language policy whose responses are actions: calls that see the same share."""
 
-    def __init__(self, model: Any, actions: ActionTokens, **settings: Any) -> None:
-        super().__init__(model, **settings)
+    actions: ActionTokens
+
+    def __init__(self, model: Any, traits: Traits, actions: ActionTokens, **settings: Any) -> None:
+        super().__init__(model, traits, **settings)
         self.actions = actions
-        if actions.ids.stop > self.traits.head.vocabulary:
+        if actions.ids.stop > traits.head.vocabulary:
             raise ValueError(
-                f"The action ids end at {actions.ids[-1]}, outside the vocabulary of {self.traits.head.vocabulary}."
+                f"The action ids end at {actions.ids[-1]}, outside the vocabulary of {traits.head.vocabulary}."
             )
 
     def end_tokens(self) -> list[int]:
@@ -53,25 +62,38 @@ class ChunkPolicy(VisionPolicy):
     is read from the position before its own, through the head's action rows alone.
     """
 
-    def __init__(self, model: Any, actions: ActionTokens, *, layout: str, **settings: Any) -> None:
-        if layout == "tree":
-            raise ValueError("With parallel decoding attention is bidirectional, so there is no 'tree'. Use 'packed'.")
-        # The load-time checks compare causal passes, which only a plain language policy makes.
-        causal = LanguagePolicy(model, layout="packed", **settings)
-        if causal.media.tokens and not causal.media.shares:
+    samples_itself = True
+
+    def __init__(
+        self,
+        model: Any,
+        traits: Traits,
+        actions: ActionTokens,
+        state_projection: nn.Linear | None,
+        *,
+        layout: str,
+        **settings: Any,
+    ) -> None:
+        # A row alone in its pass needs sapwood's attention too, so the model must be fit for packing in any case.
+        super().__init__(model, traits, actions, layout="packed", layout_reason=_BIDIRECTIONAL, **settings)
+        self._change_layout(layout)
+        if self.media.tokens and not self.media.shares:
             raise ValueError(
                 f"The images of {type(model).__name__} cannot be packed, which parallel decoding needs. Use "
                 "decoding='autoregressive', or wrap the model in a module that lays out its own inputs."
             )
-        if not causal.end_tokens():
+        stop_tokens = end_tokens(model, self.tokenizer)
+        if not stop_tokens:
             raise ValueError("Parallel decoding ends each row with a stop token. Set the model's `eos_token_id`.")
-        super().__init__(model, actions, layout="packed", traits=causal.traits, **settings)
-        self.layout, self.layout_reason = "rows" if layout == "rows" else "packed", "its attention is bidirectional"
-        self._stop = causal.end_tokens()[0]
-        self._blank = min(set(range(4)) - set(self.media.tokens.values()))  # any id that is no placeholder
-        self.state_projection = (
-            None if actions.state_dim is None else _projection(model, actions.state_dim, self.device)
-        )
+        self._stop, self._blank = stop_tokens[0], self.media.text_token
+        self.state_projection = state_projection
+
+    def _change_layout(self, layout: str) -> None:
+        if layout not in ("auto", "packed", "rows"):
+            raise ValueError(
+                f"With parallel decoding attention is bidirectional, so there is no {layout!r}. Use 'packed'."
+            )
+        self._layout = "rows" if layout == "rows" else "packed"
 
     def check(self, batch: Rollouts) -> None:
         check_action_ids(batch, self.actions)
@@ -83,9 +105,11 @@ class ChunkPolicy(VisionPolicy):
             shape = list(media["proprio"].shape) if "proprio" in media else None
             if shape != (size and [1, size]):
                 found = f"`proprio` of shape {shape}" if shape else "no `proprio`"
-                raise ValueError(
-                    f"Row {index}: `media` has {found}, but the policy's `state_dim` is {size}. "
-                    "Pass `ActionTokens(state_dim=P)` and a state of shape [1, P], or neither."
+                raise RowError(
+                    "Row ",
+                    index,
+                    f": `media` has {found}, but the policy's `state_dim` is {size}. "
+                    "Pass `ActionTokens(state_dim=P)` and a state of shape [1, P], or neither.",
                 )
         super().check(self._laid_out(batch))
 
@@ -103,58 +127,61 @@ class ChunkPolicy(VisionPolicy):
         return [_packed(laid, np.array(part), starts) for part in parts]
 
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
-        features, ids = super().features(work, batch, None), self.actions.ids
-        logits = None if features.logits is None else features.logits[:, ids.start : ids.stop]
-        return replace(features, logits=logits, first_id=ids.start)
+        features = self.runner.features(work, batch, None, self._inputs(work, batch))
+        own = slice(self.actions.ids.start, self.actions.ids.stop)
+        logits = None if features.logits is None else features.logits[:, own]
+        return replace(features, head=_part_of_head(features.head, own), logits=logits, first_id=own.start)
 
-    def head(self) -> Head:
-        head, own = super().head(), slice(self.actions.ids.start, self.actions.ids.stop)
-        if head.weight is None:
-            return head
-        bias = head.shaping.bias
-        return Head(head.weight[own], replace(head.shaping, bias=None if bias is None else bias[own]), head.dtype)
-
-    def inputs(self, work: Pass, batch: Rollouts) -> dict[str, Any]:
+    def _inputs(self, work: Pass, batch: Rollouts) -> Inputs:
         laid = self._laid_out(batch)
-        inputs = super().inputs(work, laid)
-        if "input_ids" in inputs:
-            inputs["inputs_embeds"] = self.model.get_input_embeddings()(inputs.pop("input_ids"))
-        rows, owner = np.unique(work.owner, return_inverse=True)
-        after = work.depth - np.array([len(prompt) for prompt in laid[rows].column("prompt")])[owner]
-        is_action = (after >= 0) & (after < batch.lengths[work.owner])
-        embeddings = inputs["inputs_embeds"].masked_fill(self.send(is_action)[:, None], 0)
+        inputs = tree_inputs(self.media, work, laid, self.device)
+        arguments = dict(inputs.arguments)
+        if "input_ids" in arguments:
+            arguments["inputs_embeds"] = self.model.get_input_embeddings()(arguments.pop("input_ids"))
+        rows, row_of_token = np.unique(work.owner, return_inverse=True)
+        prompt_lengths = np.array([len(prompt) for prompt in laid[rows].column("prompt")])
+        place_in_response = work.depth - prompt_lengths[row_of_token]
+        is_action = (place_in_response >= 0) & (place_in_response < batch.lengths[work.owner])
+        embeddings = arguments["inputs_embeds"].masked_fill(self.send(is_action)[:, None], 0)
         if self.state_projection is not None:
             slots = np.array([self._state_slot(prompt) for prompt in batch[rows].column("prompt")])
-            places = np.flatnonzero(work.depth == slots[owner])
+            places = np.flatnonzero(work.depth == slots[row_of_token])
             states = torch.cat([media["proprio"] for media in batch[rows].column("media")])
-            states = upload(states, embeddings.device)[self.send(owner[places])]
+            states = upload(states, embeddings.device)[self.send(row_of_token[places])]
             tokens = self.state_projection(states.to(self.state_projection.weight.dtype))
             embeddings = embeddings.index_copy(1, self.send(places), tokens.to(embeddings.dtype)[None])
-        return inputs | {"inputs_embeds": embeddings}
+        return replace(inputs, arguments=arguments | {"inputs_embeds": embeddings})
 
-    def sample_responses(self, batch: Rollouts, *, n: int, max_new_tokens: int, draw: Draw) -> list[dict[str, Any]]:
-        batch = batch.with_columns(response=[[self._blank] * max_new_tokens] * len(batch))
-        self._check_inputs(batch)
+    def check_prompts(self, prompts: Rollouts, max_new_tokens: int) -> None:
+        self._check_inputs(self._with_blank_responses(prompts, max_new_tokens))
+
+    def sample_responses(
+        self, prompts: Rollouts, *, n: int, max_new_tokens: int, draw: DrawTokens
+    ) -> list[dict[str, Any]]:
+        batch = self._with_blank_responses(prompts, max_new_tokens)
         rows = []
         for work in self.plan(batch, np.arange(len(batch)), prefill_tokens(self), hold=False):
             with self.autocast():
                 features = self.features(work, batch, None)
-            states = features.hidden if features.logits is None else features.logits
-            logits = features.head.logits(states[self.send(features.sources)]).unflatten(0, (len(work.rows), -1))
-            rows += responses(*draw_chunks(logits, (work.rows[:, None] * n + np.arange(n)).ravel(), draw, self.actions))
+            logits = features.head.logits(features.states[self.send(features.sources)])
+            numbers = (work.rows[:, None] * n + np.arange(n)).ravel()
+            rows += responses(*draw_chunks(logits.unflatten(0, (len(work.rows), -1)), numbers, draw, self.actions))
         return rows
+
+    def _with_blank_responses(self, prompts: Rollouts, length: int) -> Rollouts:
+        return prompts.with_columns(response=[[self._blank] * length] * len(prompts))
 
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
         super().export(folder, weights, merge)
         if self.state_projection is not None:
-            save_file({name: weights[f"state_projection.{name}"] for name in ("weight", "bias")}, folder / STATE_FILE)
+            save_file(weights_under("state_projection.", weights), folder / STATE_FILE)
 
     def _state_slot(self, prompt: np.ndarray) -> int:
         """After the last placeholder, or else after the first token."""
         return int(np.flatnonzero(np.isin(prompt, list(self.media.tokens.values()))).max(initial=0)) + 1
 
     def _laid_out(self, batch: Rollouts) -> Rollouts:
-        """The batch as the model reads it, with blanks where `inputs` puts other embeddings. It scores the same."""
+        """The batch as the model reads it, with blanks where `_inputs` puts other embeddings. It scores the same."""
         known = _LAID_OUT.setdefault(batch, {})
         if (key := (self._stop, self.actions.state_dim, *self.media.tokens.values())) not in known:
             rows = []
@@ -163,7 +190,7 @@ class ChunkPolicy(VisionPolicy):
             ):
                 if self.state_projection is not None:
                     prompt = np.insert(prompt, self._state_slot(prompt), self._blank)
-                    media = {name: x for name, x in media.items() if name not in ("proprio", *PER_TOKEN)}
+                    media = {name: x for name, x in media_contents(media).items() if name != "proprio"}
                 response = np.append(np.full(len(mask), self._blank), self._stop)
                 rows.append({"prompt": prompt, "response": response, "mask": np.append(mask, False), "media": media})
             known[key] = Rollouts.from_rows(rows)
@@ -174,31 +201,49 @@ _LAID_OUT: WeakKeyDictionary[Rollouts, dict[tuple[int | None, ...], Rollouts]] =
 
 
 def _packed(laid: Rollouts, rows: np.ndarray, prompt_lengths: np.ndarray) -> Pass:
+    """These rows end to end, each seeing all of itself and nothing else."""
     own = laid[rows]
     sizes = prompt_lengths[rows] + own.lengths
     firsts = np.cumsum(sizes) - sizes
-    start = np.repeat(firsts, sizes)
-    depth = np.arange(len(start)) - start
-    ends = np.cumsum(laid.scored_counts)[rows]
+    row_start, row_end = np.repeat(firsts, sizes), np.repeat(firsts + sizes, sizes)
+    depth = np.arange(len(row_start)) - row_start
+    pieces = [ids for row in zip(own.column("prompt"), own.column("response"), strict=True) for ids in row]
+    # From a scored token's place among these rows' to its place among the whole batch's.
+    shifts = np.cumsum(laid.scored_counts)[rows] - np.cumsum(own.scored_counts)
+    last_of_prompt = firsts + prompt_lengths[rows] - 1
     return Pass(
-        ids=np.concatenate(
-            [ids for row in zip(own.column("prompt"), own.column("response"), strict=True) for ids in row]
-        ),
+        ids=np.concatenate(pieces),
         depth=depth,
         owner=np.repeat(rows, sizes),
-        mask=RangeMask(start, np.repeat(firsts + sizes, sizes), depth),
+        mask=RangeMask(row_start, row_end, depth),
         rows=rows,
-        scored=np.arange(len(own.scored_rows)) + (ends - np.cumsum(own.scored_counts))[own.scored_rows],
-        sources=(firsts + prompt_lengths[rows] - 1)[own.scored_rows] + own.scored_positions,
+        scored=np.arange(len(own.scored_rows)) + shifts[own.scored_rows],
+        sources=last_of_prompt[own.scored_rows] + own.scored_positions,
     )
 
 
-def _projection(model: Any, size: int, device: torch.device) -> nn.Linear:
-    """It starts the same on every rank, and learns unless the whole model is frozen."""
+def _part_of_head(head: Head, tokens: slice) -> Head:
+    if head.weight is None:
+        return head
+    bias = head.shaping.bias
+    shaping = replace(head.shaping, bias=None if bias is None else bias[tokens])
+    return Head(head.weight[tokens], shaping, head.dtype)
+
+
+def load_state_projection(model: Any, size: int | None, source: Source | None) -> nn.Linear | None:
+    """The one that was exported with the model, or else a new one. It learns unless the whole model is frozen."""
+    saved = None if source is None else source.file(STATE_FILE)
+    weights = load_file(saved) if saved else None
+    if source is not None and weights is not None and weights["weight"].shape[1] != size:
+        raise ValueError(f"{source.name} has a `state_dim` of {weights['weight'].shape[1]}, not {size}.")
+    if size is None:
+        return None
     embedding = model.get_input_embeddings().weight
-    layer = nn.utils.skip_init(
-        nn.Linear, size, embedding.shape[1], dtype=torch.promote_types(embedding.dtype, torch.float32)
-    )
-    nn.init.normal_(layer.weight, std=0.02, generator=torch.Generator().manual_seed(0))
-    nn.init.zeros_(layer.bias)
-    return layer.to(device).requires_grad_(any(p.requires_grad for p in model.parameters()))
+    dtype = torch.promote_types(embedding.dtype, torch.float32)
+    layer = nn.utils.skip_init(nn.Linear, size, embedding.shape[1], dtype=dtype)
+    if weights is None:  # it starts the same on every rank
+        nn.init.normal_(layer.weight, std=0.02, generator=torch.Generator().manual_seed(0))
+        nn.init.zeros_(layer.bias)
+    else:
+        layer.load_state_dict(weights)
+    return layer.to(embedding.device).requires_grad_(any(p.requires_grad for p in model.parameters()))

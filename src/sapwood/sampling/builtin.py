@@ -1,7 +1,7 @@
 """Sampling from exactly the distribution that the learner scores."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,11 @@ from torch import Tensor
 
 from sapwood.distributed import gathered, rank
 from sapwood.kernels.upload import upload
-from sapwood.policies import Policy
-from sapwood.policies.language import LanguagePolicy
+from sapwood.policies import Policy, require_policy
+from sapwood.policies.base import DrawTokens
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.ids import fresh_ids, uniform
 from sapwood.sampling.decoders import decoder_for, prompts_at_once
-
-# From [R, V] logits, the rows' numbers and the step to each row's token and its log-prob.
-Choose = Callable[[Tensor, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
 def sample(
@@ -37,10 +34,8 @@ def sample(
     `truncated`. With no seed, one is drawn from torch's generator. On a sharded policy every rank must call it,
     with prompts of its own or none.
     """
+    require_policy(policy, "`sample`")
     with gathered(policy):
-        own_way = getattr(policy, "sample_responses", None)
-        if own_way is None and not isinstance(policy, LanguagePolicy):
-            raise ValueError(f"`sample` takes a policy from `load_policy`, not a {type(policy).__name__}.")
         if not all(isinstance(count, int | np.integer) and count >= 1 for count in (n, max_new_tokens)):
             raise ValueError(
                 f"`n` and `max_new_tokens` must be whole numbers, 1 or more, not {n!r} and {max_new_tokens!r}."
@@ -59,12 +54,11 @@ def sample(
             # Ranks that pass the same seed and prompts still draw different samples.
             return draw(logits, temperature, uniform(seed, rows + (rank() << 40), step))
 
+        policy.check_prompts(batch, max_new_tokens)
         with torch.no_grad(), policy.running():
-            if own_way is not None:
-                rows = own_way(batch, n=n, max_new_tokens=max_new_tokens, draw=choose)
+            if policy.samples_itself:
+                rows = policy.sample_responses(batch, n=n, max_new_tokens=max_new_tokens, draw=choose)
             else:
-                assert isinstance(policy, LanguagePolicy)
-                _check(policy, batch, max_new_tokens)
                 rows = decode(policy, batch, n, max_new_tokens, choose, stops + policy.end_tokens())
     groups, images = fresh_ids(len(batch)), batch.column("media")
     for number, prompt in enumerate(batch.column("prompt")):
@@ -74,18 +68,8 @@ def sample(
     return Rollouts.from_rows(rows)
 
 
-def _check(policy: LanguagePolicy, batch: Rollouts, max_new_tokens: int) -> None:
-    policy.check(batch)
-    for index, prompt in enumerate(batch.column("prompt")):
-        if policy.longest_row is not None and len(prompt) + max_new_tokens > policy.longest_row:
-            raise ValueError(
-                f"Row {index}: a `prompt` of {len(prompt)} tokens and `max_new_tokens` of {max_new_tokens} do not fit "
-                f"the model's {policy.longest_row} positions."
-            )
-
-
 def decode(
-    policy: LanguagePolicy, prompts: Rollouts, n: int, max_new_tokens: int, choose: Choose, ends: Sequence[int]
+    policy: Policy, prompts: Rollouts, n: int, max_new_tokens: int, choose: DrawTokens, ends: Sequence[int]
 ) -> list[dict[str, Any]]:
     """The `response`, `rollout_log_probs` and `truncated` of `n` rows for each prompt."""
     rows: list[dict[str, Any]] = [{"response": [], "rollout_log_probs": []} for _ in range(len(prompts) * n)]

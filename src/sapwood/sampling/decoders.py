@@ -1,8 +1,10 @@
 """Next-token logits for a shrinking batch of rows. Row `r` continues prompt `r // n`."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,9 +15,10 @@ from sapwood.kernels import gpu
 from sapwood.kernels.attention import probabilities
 from sapwood.models.attention import TreeAttend
 from sapwood.models.continuation import Continuation
-from sapwood.models.media import blaming, media_kinds
-from sapwood.policies.language import LanguagePolicy
-from sapwood.policies.memory import prefill_tokens
+from sapwood.models.inputs import Inputs
+from sapwood.models.media import media_kinds, naming_row
+from sapwood.policies import Policy
+from sapwood.policies.memory import cached_numbers_per_token, prefill_tokens
 from sapwood.rollouts import Rollouts
 
 # Without gradients a pass keeps only keys and values, so it takes this many times the learner's tokens.
@@ -36,25 +39,23 @@ class Decoder(Protocol):
         """Keeps these of the rows that were running, gives each its token and returns their next logits."""
 
 
-def prompts_at_once(policy: LanguagePolicy, prompts: Rollouts, n: int, max_new_tokens: int) -> int:
+def prompts_at_once(policy: Policy, prompts: Rollouts, n: int, max_new_tokens: int) -> int:
     """As many as have room for their keys and values, should every response run to its limit."""
-    config, device = policy.model.config.get_text_config(), policy.device
-    settings = {name: getattr(config, name, None) for name in ("hidden_size", "num_attention_heads")} | vars(config)
-    hidden, heads, key_heads, width = (
-        int(np.max(settings.get(name) or 0))
-        for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    )
-    keys = (key_heads or heads) * (width or hidden // heads) if heads else hidden
+    device = policy.device
     size = (policy.compute_dtype or torch.float32).itemsize if device.type == "cuda" else 4
     tokens = max(map(len, prompts.column("prompt")), default=0) * (n if policy.layout == "rows" else 1)
-    needed = 2 * keys * size * len(policy.blocks(vision=False)) * (tokens + n * max_new_tokens)
+    needed = cached_numbers_per_token(policy) * size * (tokens + n * max_new_tokens)
     # Of the whole memory, not the free: a sample's rounding should not depend on what else is on the device.
     room = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_CACHE_BYTES
     return max(1, min(_ROWS_AT_ONCE // n, room // max(needed, 1)))
 
 
-def decoder_for(policy: LanguagePolicy, prompts: Rollouts, n: int) -> Decoder:
-    shares = policy.layout != "rows" and policy.traits.holds and (policy.media.shares or not media_kinds(prompts).any())
+def decoder_for(policy: Policy, prompts: Rollouts, n: int) -> Decoder:
+    shares = (
+        policy.layout != "rows"
+        and policy.runner.traits.holds
+        and (policy.runner.media.shares or not media_kinds(prompts).any())
+    )
     return (TreeDecoder if shares else RowDecoder)(policy, prompts, n)
 
 
@@ -62,12 +63,12 @@ class TreeDecoder:
     """Prompts go through the model as one tree. A group's rows then read one copy of their prompt's keys and
     values, and keep only their own new ones."""
 
-    def __init__(self, policy: LanguagePolicy, prompts: Rollouts, n: int) -> None:
+    def __init__(self, policy: Policy, prompts: Rollouts, n: int) -> None:
         self._policy, self._prompts, self._n = policy, prompts, n
         self._lengths = np.array([len(prompt) for prompt in prompts.column("prompt")])
         rows = zip(prompts.column("prompt"), prompts.column("media"), strict=True)
-        self._next_positions = np.array([policy.media.positions(prompt, media)[0, -1] for prompt, media in rows])
-        self._head = policy.head()
+        self._next_positions = np.array([policy.runner.media.positions(prompt, media)[0, -1] for prompt, media in rows])
+        self._head = policy.runner.head()
         self._rows = np.arange(len(prompts) * n)
         self._step = 0
         self._shared: dict[Any, Tensor] = {}  # [K, prompts, longest, D], right-aligned so that windows line up
@@ -82,8 +83,8 @@ class TreeDecoder:
             attend = TreeAttend(work.mask, record=True)
             read, back = np.unique(work.sources, return_inverse=True)
             with policy.autocast():
-                output = policy.compute(work, self._prompts, attend, read)
-            logits.append(policy.logits(output, read, self._head)[policy.send(back)])
+                output = policy.runner.compute(work, self._prompts, attend, read)
+            logits.append(policy.runner.logits(output, read, self._head)[policy.send(back)])
             order.append(work.rows)
             paths = np.zeros((len(work.rows), longest), np.int64)
             for path, last in zip(paths, work.sources, strict=True):
@@ -116,9 +117,9 @@ class TreeDecoder:
         }
         read = np.arange(len(tokens))
         with self._policy.autocast():
-            output = self._policy.run(inputs, self._attend, read)
+            output = self._policy.runner.run(Inputs(inputs), self._attend, read)
         self._step += 1
-        return self._policy.logits(output, read, self._head)
+        return self._policy.runner.logits(output, read, self._head)
 
     def _dtype(self, states: Tensor) -> torch.dtype:
         return (self._policy.compute_dtype if states.is_cuda else None) or torch.promote_types(
@@ -171,10 +172,10 @@ class TreeDecoder:
         return output.transpose(0, 1).flatten(1, 2).to(value.dtype)
 
 
-def _keep(cache: dict[Any, Tensor], places: Tensor) -> None:
+def _keep(states: dict[Any, Tensor], places: Tensor) -> None:
     """One entry at a time, so that the old cache and the new are never both whole."""
-    for name in cache:
-        cache[name] = cache[name].index_select(1, places)
+    for name in states:
+        states[name] = states[name].index_select(1, places)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -196,12 +197,14 @@ def _widens_products(x: Tensor) -> bool:
 class RowDecoder:
     """Through the model's own cache, which is filled once for each prompt and then copied for its rows."""
 
-    def __init__(self, policy: LanguagePolicy, prompts: Rollouts, n: int) -> None:
-        self._policy, head = policy, policy.head()
+    def __init__(self, policy: Policy, prompts: Rollouts, n: int) -> None:
+        self._policy, head = policy, policy.runner.head()
+        if policy.runner.traits.cache == "none":
+            _warn_of_no_cache(type(policy.model).__name__)
         ids, media, kinds = prompts.column("prompt"), prompts.column("media"), media_kinds(prompts)
         self._prompts = _decoded_together(policy, np.array([len(prompt) for prompt in ids]), kinds > 0)
         self._parts = [
-            Continuation(policy, [ids[row] for row in rows], media[rows[0]] if kinds[rows[0]] else None, head)
+            Continuation(policy.runner, [ids[row] for row in rows], media[rows[0]] if kinds[rows[0]] else None, head)
             for rows in self._prompts
         ]
         self._has_media = [kinds[rows[0]] > 0 for rows in self._prompts]
@@ -214,7 +217,7 @@ class RowDecoder:
     def start(self) -> Tensor:
         logits = []
         for part, rows, has_media in zip(self._parts, self._prompts, self._has_media, strict=True):
-            with blaming(rows[0]) if has_media else nullcontext():
+            with self._policy.autocast(), naming_row(rows[0]) if has_media else nullcontext():
                 logits.append(part.start())
         return torch.cat(logits)[self._policy.send(np.concatenate(self._prompts).argsort())]
 
@@ -223,16 +226,17 @@ class RowDecoder:
         logits = []
         for number in np.unique(self._part):
             rows = np.flatnonzero(self._part == number)
-            logits.append(self._parts[number].advance(self._place[rows], tokens[rows]))
+            with self._policy.autocast():
+                logits.append(self._parts[number].advance(self._place[rows], tokens[rows]))
             self._place[rows] = np.arange(len(rows))
         return torch.cat(logits)[self._policy.send(self._part.argsort(kind="stable").argsort())]
 
 
-def _decoded_together(policy: LanguagePolicy, lengths: np.ndarray, alone: np.ndarray) -> list[np.ndarray]:
+def _decoded_together(policy: Policy, lengths: np.ndarray, alone: np.ndarray) -> list[np.ndarray]:
     """Sets of prompts that can go through the model side by side, and fit."""
     alike = defaultdict(list)
     for row in np.argsort(-lengths, kind="stable").tolist():
-        alike[-1 - row if alone[row] else 0 if policy.traits.cache == "padded" else lengths[row]].append(row)
+        alike[-1 - row if alone[row] else 0 if policy.runner.traits.cache == "padded" else lengths[row]].append(row)
     parts, budget = [], _PREFILL_FACTOR * prefill_tokens(policy)
     for rows in alike.values():
         while rows:
@@ -240,3 +244,12 @@ def _decoded_together(policy: LanguagePolicy, lengths: np.ndarray, alone: np.nda
             parts.append(np.array(rows[:count]))
             rows = rows[count:]
     return parts
+
+
+@cache
+def _warn_of_no_cache(model: str) -> None:
+    logging.getLogger("sapwood").warning(
+        "The cache of %s does not give the model's own results, so sampling computes each row again for every token. "
+        "That is exact, but slow for long responses.",
+        model,
+    )

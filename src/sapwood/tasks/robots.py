@@ -18,7 +18,7 @@ from sapwood.policies.actions import ActionTokens
 from sapwood.robots.collector import Collector
 from sapwood.robots.film import film, stack
 from sapwood.robots.meta_world import metaworld_scene
-from sapwood.robots.scenes import Episode, Scene
+from sapwood.robots.scenes import Scene, Simulation
 from sapwood.robots.small_vla import SmallVLA
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome, Task
@@ -59,7 +59,7 @@ class RobotTask(Task):
     def scenes(self) -> list[Scene]:
         raise NotImplementedError
 
-    def picture(self, episode: Episode) -> np.ndarray:
+    def picture(self, episode: Simulation) -> np.ndarray:
         """[height, width, 3] a frame for the GIF."""
         return episode.observe().images[0]
 
@@ -73,7 +73,7 @@ class RobotTask(Task):
                 )
             return policy
         env = self._scenes[0].make()
-        seen, space = Episode(self._scenes[0], env, 0).observe(), env.action_space
+        seen, space = Simulation(self._scenes[0], env, 0).observe(), env.action_space
         env.close()
         if not hasattr(space, "low"):
             raise ValueError(f"{self._names[0]} must take continuous actions, in a `Box`, not {space}.")
@@ -183,5 +183,5 @@ class MetaWorld(RobotTask):
         view = self.options.model_dump(include={"cameras", "size", "max_steps", "repeat"})
         return [metaworld_scene(name, **view) for name in self.options.tasks]
 
-    def picture(self, episode: Episode) -> np.ndarray:
+    def picture(self, episode: Simulation) -> np.ndarray:
         return episode.env.photograph(["corner4"], 176, show_arm=True)[0]

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 
-def stand_in(values: Tensor, original: Tensor) -> Tensor:
+def with_gradient_to(values: Tensor, original: Tensor) -> Tensor:
     """`values`, uncopied, with its gradient going to `original`, which has its shape and any dtype."""
-    return _StandIn.apply(values.detach(), original)
+    return _Redirect.apply(values.detach(), original)
 
 
-class _StandIn(torch.autograd.Function):
+class _Redirect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, original: Tensor) -> Tensor:
         return values

@@ -1,4 +1,4 @@
-"""The little that sapwood must know about particular vision-language models."""
+"""What differs between vision-language models: how they count, place and mark the tokens of an image."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,23 +10,50 @@ _GRIDS = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen
 _TILES = {"idefics3", "smolvlm"}
 # Their images only replace embeddings, move positions or add to early layers. Other models' images may change who
 # attends to whom (Gemma 3), which no comparison without an image can see: those rows take the model's own way.
-SHARING = _GRIDS | _TILES | {"llava", "llava_next", "mistral3"}
+_SHARING = _GRIDS | _TILES | {"llava", "llava_next", "mistral3"}
+
+
+def shares_images(model: Any) -> bool:
+    """Whether rows with images can go into a tree."""
+    return model.config.model_type in _SHARING
+
+
+def has_position_axes(model: Any) -> bool:
+    """Whether a token in a tree has three positions: for time, height and width."""
+    return shares_images(model) and hasattr(model.base_model, "get_rope_index")
+
+
+def remembers_offsets(model: Any) -> bool:
+    """Whether it keeps, as `rope_deltas`, how far the last prompt's images moved the positions that follow."""
+    return hasattr(model.base_model, "rope_deltas")
+
+
+def response_token_type(model: Any) -> int:
+    # PaliGemma's tokens of type 0 all see each other, which would show a response its own future.
+    return int(model.config.model_type == "paligemma")
+
+
+def deepstack_arguments(is_visual: Tensor, features: list[Tensor]) -> dict[str, Any]:
+    """For Qwen3-VL's decoder, which adds more features to the images' tokens after each of its first layers."""
+    return {"visual_pos_masks": is_visual, "deepstack_visual_embeds": features}
 
 
 def count_features(model: Any, modality: str, media: Mapping[str, Tensor]) -> int | None:
     """The placeholders that the media need, or None if only running the tower can tell."""
     config, family = model.config, model.config.model_type
     if family in _GRIDS:
-        pixels, name = media["pixel_values" if modality == "image" else "pixel_values_videos"], f"{modality}_grid_thw"
+        pixels = media["pixel_values" if modality == "image" else "pixel_values_videos"]
+        name = f"{modality}_grid_thw"
         if name not in media or media[name].shape[1:] != (3,):
             raise ValueError(f"`{name}` must be there, of shape [{modality}s, 3]")
-        if pixels.ndim != 2 or len(pixels) != (patches := int(media[name].prod(-1).sum())):
+        patches = int(media[name].prod(-1).sum())
+        if pixels.ndim != 2 or len(pixels) != patches:
             raise ValueError(f"`{name}` is {media[name].tolist()}, but the pixels have shape {list(pixels.shape)}")
         return patches // config.vision_config.spatial_merge_size**2
     if family in _TILES:
         pixels = _pixels(media, "1", "images")
-        # An image of zeros is padding.
-        return int(pixels.flatten(2).any(-1).sum()) * (_patches(config, pixels) // config.scale_factor**2)
+        tiles = int(pixels.flatten(2).any(-1).sum())  # an image of zeros is padding
+        return tiles * (_patches(config, pixels) // config.scale_factor**2)
     if family == "llava" and config.vision_config.model_type in ("clip_vision_model", "siglip_vision_model"):
         pixels = _pixels(media, "images")
         has_class_token = config.vision_config.model_type == "clip_vision_model"
@@ -59,7 +86,8 @@ def noise_image(model: Any, generator: torch.Generator, size: int = 1) -> tuple[
         shape = [height * width, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2]
         media = {"image_grid_thw": torch.tensor([[1, height, width]])}
     else:
-        shape = [*([1, size] if family in _TILES else [size]), vision.num_channels, *[vision.image_size] * 2]
+        leading = [1, size] if family in _TILES else [size]
+        shape = [*leading, vision.num_channels, vision.image_size, vision.image_size]
         media = {}
     media["pixel_values"] = torch.randn(shape, generator=generator)
     count = count_features(model, "image", media)

@@ -1,0 +1,195 @@
+"""Two rows of eight tokens through the untouched model, and each shortcut compared with that.
+
+A comparison that fails raises an Obstacle.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from sapwood.kernels.upload import upload
+from sapwood.models.attention import TreeAttend
+from sapwood.models.continuation import Continuation
+from sapwood.models.inputs import Inputs
+from sapwood.models.masks import INSPECTED, Obstacle
+from sapwood.models.media import MediaReader
+from sapwood.models.prefix import Prefix
+from sapwood.models.runner import Runner
+from sapwood.models.running import running
+from sapwood.models.structure import text_configs, vocabulary_size
+from sapwood.models.traits import HeadForm, Traits
+from sapwood.plan import RangeMask, plan_passes
+from sapwood.rollouts import Rollouts
+
+_LENGTH, _SHARED = 8, 4
+# Of any one token's outputs. Rounding reaches about 1e-5 in a deep model; a misplaced token costs 1e-3 and more.
+LIMIT = 3e-4
+# A model's own kernels for a whole row and for one more token may round differently: flash-linear-attention's first
+# multiplies in TF32, whatever torch is told. sapwood has no part in either. It is still less than a misplaced token.
+_OWN_CACHE_LIMIT = 9e-4
+
+
+class Comparisons:
+    def __init__(self, model: Any, media: MediaReader, device: torch.device) -> None:
+        self._model, self._media, self._device = model, media, device
+        #: [2, L] tokens that start alike.
+        self.ids = _two_rows(vocabulary_size(model), list(media.tokens.values()))
+        # Work is spared where no output is read, which has to be right too.
+        self._is_scored = np.tile(np.arange(_LENGTH - 1) >= 2, (2, 1))
+        rows = zip(self.ids, self._is_scored, strict=True)
+        self._batch = Rollouts.from_rows({"prompt": ids[:1], "response": ids[1:], "mask": mask} for ids, mask in rows)
+        #: [2, L, V], and the output layer's [2, L, D] input if that is called in the usual way.
+        self.logits, self.hidden = self._plain()
+
+    @contextmanager
+    def running(self, traits: Traits) -> Iterator[Runner]:
+        with running(self._model, self._device) as swaps:
+            yield Runner(self._model, swaps, traits, self._media, self._device)
+
+    def _plain(self) -> tuple[Tensor, Tensor | None]:
+        model, name = self._model, type(self._model).__name__
+        head_inputs: list[Tensor] = []
+        with self.running(Traits(HeadForm("whole", 0), fused=False)), running(model, self._device) as swaps:
+            for config in text_configs(model):
+                if "flash" in str(config._attn_implementation):  # it has no fp32
+                    swaps.set(config, "_attn_implementation_internal", "eager")
+            if isinstance(layer := model.get_output_embeddings(), nn.Module):
+                swaps.hook(layer.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs[:1])))
+            try:
+                outputs = [model(input_ids=self._send(ids[None]), use_cache=False) for ids in self.ids]
+            except (TypeError, ValueError, AttributeError, IndexError) as error:
+                raise ValueError(f"{name} does not run on token ids alone: {error}") from error
+        logits = torch.cat([output.logits for output in outputs])
+        if logits.shape[:-1] != self.ids.shape:
+            raise ValueError(f"{name} does not give one row of logits for each token.")
+        is_usual = [x.shape[:-1] for x in head_inputs] == [(1, _LENGTH)] * 2
+        return logits, torch.cat(head_inputs) if is_usual else None
+
+    def own_rounding(self) -> float:
+        """How far the rounding in its own attention moves the model's logits, in the units of `LIMIT`."""
+        try:
+            with _AttentionInFloat64():
+                exact, _ = self._plain()
+        except RuntimeError:  # a model may insist on kernels that have no float64
+            return 0.0
+        error, spread, _ = _distances(self.logits, exact)
+        return float((error / spread).nan_to_num(0, 0, 0).max())
+
+    def rows(self, runner: Runner) -> None:
+        self._layout(runner, "rows", 2 * _LENGTH if runner.traits.side_by_side else 1)
+
+    def tree(self, runner: Runner) -> None:
+        self._layout(runner, "tree", 2 * _LENGTH)
+
+    def _layout(self, runner: Runner, layout: str, max_tokens: int) -> None:
+        is_scored = self._send(self._is_scored)
+        for work in plan_passes(self._batch, np.arange(2), layout, max_tokens):
+            features = runner.features(work, self._batch, None)
+            sources, places = self._send(features.sources), self._send(work.scored)
+            _require_close(features.head.logits(features.states[sources]), self.logits[:, :-1][is_scored][places])
+            if self.hidden is not None and runner.traits.head.path != "whole":
+                want = self.hidden[:, :-1][is_scored][places]
+                _require_close(features.hidden[sources, : want.shape[-1]], want)
+
+    def masks(self, runner: Runner) -> None:
+        """Reads every layer's mask and arguments, in a row whose last token stands as far out as the model goes."""
+        furthest = getattr(self._model.config.get_text_config(), "max_position_embeddings", 0) or 0
+        positions = np.arange(_LENGTH)
+        positions[-1] = max(_LENGTH, furthest) - 1
+        ids = self._send(self.ids[:1])
+        arguments = {"input_ids": ids, "position_ids": self._send(positions[None])}
+        arguments["attention_mask"] = torch.ones_like(ids)
+        attend, read = _causal(0, _LENGTH), np.arange(_LENGTH - 1)
+        output = runner.run(Inputs(arguments), attend, read, implementation=INSPECTED)
+        if not attend.states:
+            raise Obstacle("its attention does not go through transformers' attention interface")
+        _require_close(runner.logits(output, read), self.logits[0, :-1])
+
+    def held_prefix(self, runner: Runner) -> None:
+        """A prefix's keys and values, then a pass of one token: what held prefixes and the sampler rest on."""
+        prefix = None
+        for start, stop in ((0, _SHARED), (_SHARED, _SHARED + 1)):
+            ids, positions = self.ids[:1, start:stop], np.arange(start, stop)[None]
+            inputs = Inputs({"input_ids": self._send(ids), "position_ids": self._send(positions)})
+            attend, read = _causal(start, stop, prefix), np.arange(stop - start)
+            output = runner.run(inputs, attend, read)
+            _require_close(runner.logits(output, read), self.logits[0, start:stop])
+            prefix = Prefix(attend.take_states(), prefix)
+
+    def own_cache(self, runner: Runner) -> None:
+        """The model's own cache, on prompts of one length."""
+        for rows, places, logits in self._continued(runner, [_SHARED + 1, _SHARED + 1]):
+            _require_close(logits, self.logits[rows, places], _OWN_CACHE_LIMIT)
+
+    def padding(self, runner: Runner) -> None:
+        """A short prompt that is padded to a long one's length, against the same cache with no padding."""
+        short, long = 2, _SHARED + 1
+        padded = self._continued(runner, [long, short])
+        all_long, all_short = self._continued(runner, [long, long]), self._continued(runner, [short, short])
+        for (rows, _, got), (_, _, if_long), (_, _, if_short) in zip(padded, all_long, all_short, strict=True):
+            is_long = self._send(rows == 0)[:, None]
+            _require_close(got, if_long.where(is_long, if_short))
+
+    def _continued(self, runner: Runner, lengths: list[int]) -> list[tuple[np.ndarray, np.ndarray, Tensor]]:
+        """For each step: the rows, their last places and the next logits. Rows are repeated, reordered and dropped."""
+        rows, places = np.arange(2), np.array(lengths) - 1
+        continuation = Continuation(runner, [self.ids[row, : lengths[row]] for row in rows], None, runner.head())
+        steps = [(rows, places, continuation.start())]
+        for parents in map(np.array, ([1, 0, 1], [0, 1, 2], [1, 2])):
+            rows, places = rows[parents], places[parents] + 1
+            steps.append((rows, places, continuation.advance(parents, self.ids[rows, places])))
+        return steps
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return upload(array, self._device)
+
+
+def _two_rows(vocabulary: int, placeholders: list[int]) -> np.ndarray:
+    ordinary = np.setdiff1d(np.arange(1, min(vocabulary, 1000)), placeholders)  # token 0 is often padding
+    shuffled = np.random.default_rng(0).permutation(ordinary if len(ordinary) > 1 else 2)
+    ids = np.resize(shuffled, (2, _LENGTH))
+    ids[1, :_SHARED] = ids[0, :_SHARED]
+    if ids[1, _SHARED] == ids[0, _SHARED]:  # in a vocabulary of a few tokens
+        ids[1, _SHARED] += 1
+    return ids % vocabulary
+
+
+def _causal(start: int, stop: int, prefix: Prefix | None = None) -> TreeAttend:
+    """For the tokens from `start` to `stop` of one row."""
+    mask = RangeMask(np.arange(stop), np.full(stop, stop), np.arange(stop), start)
+    return TreeAttend(mask, prefix, record=True)
+
+
+def _require_close(got: Tensor, want: Tensor, limit: float = LIMIT) -> None:
+    if got.shape == want.shape:
+        error, spread, size = _distances(got, want)
+        if not (error > limit * spread + 1e-5 * size + 1e-9).any():
+            return
+    raise Obstacle("its results change when tokens stand elsewhere in a pass than in their row")
+
+
+def _distances(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token, from `want` to `got`, to its own mean and to 0."""
+    got, want = (x.double().nan_to_num(0, 0, 0) for x in (got, want))
+    error = (got - want).norm(dim=-1)
+    spread = (want - want.mean(-1, keepdim=True)).norm(dim=-1)
+    return error, spread, want.norm(dim=-1)
+
+
+class _AttentionInFloat64(TorchFunctionMode):
+    """It changes nothing but the rounding of SDPA, and of the products in eager attention."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            return x.double() if isinstance(x, Tensor) and x.dtype == torch.float32 else x
+
+        kwargs = kwargs or {}
+        attends = func in (nn.functional.scaled_dot_product_attention, torch.matmul) and args and args[0].ndim == 4
+        if not attends or args[0].dtype != torch.float32 or "out" in kwargs:
+            return func(*args, **kwargs)
+        return func(*map(widened, args), **{name: widened(x) for name, x in kwargs.items()}).float()

@@ -1,0 +1,75 @@
+"""Recognising a layer by its code.
+
+Most families' norms and MLPs compile to the very instructions of Llama's. Whatever differs by one keeps its own.
+"""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from inspect import unwrap
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.activations import ACT2FN
+from transformers.models.llama import modeling_llama as llama
+
+_SILU = (nn.SiLU, type(ACT2FN["silu"]))
+
+
+def is_llama_block(module: nn.Module) -> bool:
+    return same_code(type(module).forward, llama.LlamaDecoderLayer.forward)
+
+
+def is_llama_norm(module: nn.Module) -> bool:
+    return same_code(type(module).forward, llama.LlamaRMSNorm.forward)
+
+
+def is_llama_mlp(module: nn.Module) -> bool:
+    """With any activation, biases and adapters."""
+    return same_code(type(module).forward, llama.LlamaMLP.forward)
+
+
+def is_bare_swiglu(module: Any) -> bool:
+    """Whether it is Llama's MLP with nothing added inside, so that one kernel can take its place."""
+    if not is_llama_mlp(module) or type(module.act_fn) not in _SILU or has_hooks(module.act_fn):
+        return False
+    parts = module.gate_proj, module.up_proj, module.down_proj
+    return all(type(part) is nn.Linear and part.bias is None and not has_hooks(part) for part in parts)
+
+
+def is_plain_embedding(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding and not (module.max_norm or module.sparse or module.scale_grad_by_freq)
+
+
+def is_grouped_experts(module: nn.Module) -> bool:
+    """Whether it is a layer's experts, which transformers may multiply in one grouped product."""
+    implementation = getattr(vars(module).get("config"), "_experts_implementation", None)
+    return "is_transposed" in vars(module) and implementation in ("auto", "grouped_mm")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+@lru_cache(maxsize=64)
+def is_llama_rotary(rotary: Callable[..., Any]) -> bool:
+    """transformers wraps this function out of sight, but it is linear and has no state, so one trial tells."""
+    query, key, cos, sin = torch.arange(96.0, device="cpu").square().sin().view(4, 1, 1, 3, 8)
+    arguments = query, key, cos[0], sin[0]
+    try:
+        pairs = zip(rotary(*arguments), llama.apply_rotary_pos_emb(*arguments), strict=True)
+        return all(torch.equal(got, want) for got, want in pairs)
+    except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
+        return False
+
+
+def same_code(function: Any, other: Any) -> bool:
+    code = getattr(unwrap(function), "__code__", None)
+    return code is not None and _instructions(code) == _instructions(unwrap(other).__code__)
+
+
+@cache
+def _instructions(code: CodeType) -> tuple[Any, ...]:
+    constants = tuple(str if isinstance(constant, str) else constant for constant in code.co_consts)  # less docstrings
+    return code.co_code, code.co_names, constants, code.co_varnames[: code.co_argcount]

@@ -1,0 +1,174 @@
+"""Running a causal transformers model over a pass: its own forward call, with sapwood's attention and head."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood.kernels.head import Head
+from sapwood.kernels.upload import upload
+from sapwood.models.attention import IMPLEMENTATION, Attend, TreeAttend
+from sapwood.models.families.text import dynamic_ropes
+from sapwood.models.families.vision import remembers_offsets
+from sapwood.models.features import Features
+from sapwood.models.fused import FusedLayers
+from sapwood.models.heads import fused_head, head_input
+from sapwood.models.inputs import Inputs, row_inputs, tree_inputs
+from sapwood.models.media import MediaReader, media_kinds, naming_row
+from sapwood.models.prefix import Prefix
+from sapwood.models.structure import text_configs
+from sapwood.models.swaps import Swaps
+from sapwood.models.traits import Traits
+from sapwood.plan import Pass
+from sapwood.rollouts import Rollouts
+
+# A checkpoint's configuration may ask for outputs that cost memory, or for a tuple.
+_OUTPUTS = {"output_router_logits": False, "output_attentions": False, "return_dict": True}
+_CACHE_NAMES = {"cache", "past_key_values", "cache_params"}  # by the model and the version of transformers
+_ATTENTION_NAME = "_attn_implementation_internal"
+
+
+@dataclass(frozen=True)
+class Output:
+    """Of one forward call over N tokens, some of which are read."""
+
+    hidden: Tensor  # [N, D] the head's input, right where it is read
+    logits: Tensor | None  # [read, V] the model's own, if the head is not fused
+    cache: dict[str, Any]  # the model's own, as an argument for the next call
+
+
+class Runner:
+    """It sets the model up through `swaps`, and works as long as they last. Meanwhile the weights must not change.
+
+    `dtype` is that of the head's matrix products, and None for the weights' own. The caller enters autocast.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        swaps: Swaps,
+        traits: Traits,
+        media: MediaReader,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        *,
+        sharded: bool = False,
+        checkpointing: bool = False,
+    ) -> None:
+        self.model, self.traits, self.media, self.device = model, traits, media, device
+        self._swaps, self._dtype = swaps, dtype
+        self._dynamic_ropes = dynamic_ropes(model)
+        self._own_attention = [(config, config._attn_implementation) for config in text_configs(model)]
+        for config, own in self._own_attention:
+            swaps.set(config, _ATTENTION_NAME, own)  # each call changes it, and this puts it back at the end
+            for name, value in _OUTPUTS.items():
+                for stored in {name, f"_{name}"} & vars(config).keys():
+                    swaps.set(config, stored, value)
+        if remembers_offsets(model):
+            swaps.set(model.base_model, "rope_deltas", None)
+        self._fused = None
+        if traits.fused:
+            self._fused = FusedLayers(model, swaps, sharded=sharded, checkpointing=checkpointing)
+
+    def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None, inputs: Inputs | None = None) -> Features:
+        """Computes a pass that scores rows. `inputs` stands in for those that its tokens and media would give."""
+        if prefix is not None and not len(work.ids):  # its rows end within the prefix
+            return Features(prefix["hidden"], work.sources, self.head())
+        read = work.read()
+        attend = None if work.mask is None else TreeAttend(work.mask, prefix)
+        output = self.compute(work, batch, attend, read) if inputs is None else self.run(inputs, attend, read)
+        if output.logits is not None:
+            sources = np.searchsorted(read, work.sources)
+            return Features(output.hidden[self.send(read)], sources, Head(), output.logits)
+        hidden = output.hidden if prefix is None else prefix.extend("hidden", output.hidden)
+        return Features(hidden, work.sources, self.head())
+
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
+        """Computes a pass that others build on."""
+        assert work.mask is not None
+        attend = TreeAttend(work.mask, prefix, record=True)
+        hidden = self.compute(work, batch, attend, work.read()).hidden
+        return Prefix(attend.take_states() | {"hidden": hidden}, prefix)
+
+    def head(self) -> Head:
+        if self.traits.head.path != "fused":
+            return Head()
+        head = fused_head(self.model.get_output_embeddings(), self.traits.head, self._dtype)
+        return head if self._fused is None else self._fused.head(head)
+
+    def logits(self, output: Output, read: np.ndarray, head: Head | None = None) -> Tensor:
+        """[read, V] without gradient."""
+        states = output.hidden[self.send(read)] if output.logits is None else output.logits
+        return (head or self.head()).logits(states)
+
+    def compute(self, work: Pass, batch: Rollouts, attend: Attend | None, read: np.ndarray) -> Output:
+        """One pass's tokens through the model."""
+        if work.mask is not None:
+            return self.run(tree_inputs(self.media, work, batch, self.device), attend, read)
+        first = batch[work.rows[:1]]
+        prompt, media = first.column("prompt")[0], first.column("media")[0]
+        ids = work.ids.reshape(len(work.rows), -1)
+        has_media = media_kinds(batch)[work.rows].any()
+        with naming_row(work.rows[0]) if has_media else nullcontext():
+            return self.run(row_inputs(self.media, ids, len(prompt), media, self.device), attend, read)
+
+    def run(
+        self, inputs: Inputs, attend: Attend | None, read: np.ndarray, implementation: str = IMPLEMENTATION
+    ) -> Output:
+        """The model's whole forward call, but for its output layer. With no `attend`, its own attention runs."""
+        path, layer, places = self.traits.head.path, self.model.get_output_embeddings(), self.send(read)
+        arguments = {"use_cache": False} | inputs.arguments
+        # This outlasts the call, as activation checkpointing calls the layers again in the backward pass.
+        for config, own in self._own_attention:
+            vars(config)[_ATTENTION_NAME] = own if attend is None else implementation
+        with self._swaps.nested() as during_call:
+            inputs.route(self.model, during_call)
+            if path != "whole":
+                head_inputs = _intercept(layer, during_call, places if path == "own" else None)
+            if attend is not None:
+                arguments["sapwood_attend"] = attend
+                if self._fused is not None:
+                    self._fused.read_only(places, during_call)
+            for rope in self._dynamic_ropes:
+                _forget_lengths(rope, during_call)
+            result = self.model(**arguments)
+
+        cache = {name: result[name] for name in _CACHE_NAMES & result.keys()} if arguments["use_cache"] else {}
+        if path == "whole":
+            logits = result.logits.flatten(0, -2)
+            return Output(logits, logits[places], cache)
+        if path == "own":
+            return Output(head_inputs[0], result.logits[0], cache)
+        return Output(head_input(layer, head_inputs[0]), None, cache)
+
+    def send(self, array: np.ndarray) -> Tensor:
+        """To the model's device, without waiting for it."""
+        return upload(array, self.device)
+
+
+def _intercept(layer: Any, swaps: Swaps, places: Tensor | None) -> list[Tensor]:
+    """The output layer then runs only at `places`, or nowhere. The list receives its [N, D] input."""
+    seen: list[Tensor] = []
+    own_forward = layer.forward
+
+    def forward(hidden: Tensor) -> Tensor:
+        seen.append(hidden.flatten(0, -2))
+        if places is None:
+            return hidden.new_zeros(*hidden.shape[:-2], 0, layer.out_features)
+        return own_forward(seen[0][places][None])
+
+    swaps.set(layer, "forward", forward)
+    return seen
+
+
+def _forget_lengths(rope: nn.Module, swaps: Swaps) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest row so far, and would give them to shorter ones."""
+    swaps.set(rope, "_buffers", dict(rope._buffers))
+    kinds = vars(rope)["rope_type"]
+    prefixes = [""] if isinstance(kinds, str) else [f"{layer_type}_" for layer_type in kinds]
+    for prefix in prefixes:
+        rope._buffers[f"{prefix}inv_freq"] = getattr(rope, f"{prefix}original_inv_freq")
+        swaps.set(rope, f"{prefix}max_seq_len_cached", rope.original_max_seq_len)
