@@ -82,7 +82,7 @@ def verify(
 def report(folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs to overlay.")]) -> None:
     """Write report.html into the first run's folder."""
     with _plain_errors():
-        from sapwood.runs.report import write_report
+        from sapwood.runs.results import write_report
 
         typer.echo(f"Wrote {write_report(folders)}")
 
@@ -91,7 +91,7 @@ def report(folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help=
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path()) -> None:
     """Write a small working project to edit."""
     with _plain_errors():
-        from sapwood.tasks.starter import write_project
+        from sapwood.config.starter import write_project
 
         names = write_project(folder)
     typer.echo(f"Wrote {', '.join(names)} in {folder.resolve()}\nNext: sapwood train {folder / names[0]}")

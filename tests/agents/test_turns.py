@@ -15,7 +15,7 @@ def parts(row):
 
 
 @pytest.mark.parametrize("pieces", [("a", "b"), ("ab",), ("a", "b", "a", "b")])
-def test_samp_3_sampled_text_is_never_encoded_again(pieces, tmp_path, monkeypatch):
+def test_sampled_text_is_never_encoded_again(pieces, tmp_path, monkeypatch):
     seen, ids = record_updates(monkeypatch), tiny_tokenizer().convert_tokens_to_ids([*pieces, "</s>"])
     sampler = Scripted(lambda text, number: ids)
     environment = {"function": lambda messages, secret: secret, "max_turns": 2}

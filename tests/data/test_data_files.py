@@ -6,7 +6,9 @@ import pytest
 
 from sapwood import rewards
 from sapwood.config import load_config
-from sapwood.data.tables import read_examples, read_splits
+from sapwood.config.schema import Data, Eval
+from sapwood.data.sources import read_examples
+from sapwood.data.splits import read_splits
 from tests.support.trainer import write_jsonl
 
 ROWS = [
@@ -18,7 +20,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def read(source):
-    return [example.values for example in read_examples(load_config(), source, "data.train", "train")]
+    return [example.values for example in read_examples(source, "data.train")]
 
 
 @pytest.mark.parametrize(
@@ -107,8 +109,7 @@ def test_files_past_the_limits_are_refused_unread(tmp_path):
 def test_a_repeated_prompt_is_never_on_both_sides_of_the_split():
     rows = [{"prompt": f"p{n % 20}", "n": n} for n in range(100)]
     splits = [
-        read_splits(load_config(None, {"data": given, "seed": seed}), lambda example: example.values["prompt"])
-        for given, seed in ((rows, 0), (rows[::-1], 1))
+        read_splits(Data(train=given), Eval(), lambda example: example.values["prompt"]) for given in (rows, rows[::-1])
     ]
     (train, held), (_, again) = ([{e.values["prompt"] for e in part} for part in split] for split in splits)
     assert len(held) == 2 and len(train) == 18 and held == again

@@ -106,7 +106,7 @@ def test_a_mistake_gets_a_message_and_leaves_nothing(setting, words, project, tm
 
 
 @pytest.mark.parametrize("setting", ["top_p=0.75", "top_k=2", "min_p=0.1"])
-def test_samp_2_a_cut_distribution_is_refused_for_training(setting, project):
+def test_a_cut_distribution_is_refused_for_training(setting, project):
     result = command("train", project, "--set", f"sampling.{setting}")
     assert result.exit_code == 1 and f"`sampling.{setting[:5]}` cannot be used for training" in result.stderr
 

@@ -68,7 +68,7 @@ def assert_same_run(folder, other):
     ("event", "code", "done"),
     [("3 SIGINT", 130, 4), ("1 SIGTERM", 143, 2), ("3 raise", 1, 3), ("4 raise", 1, 4), ("6 raise", 1, 6)],
 )
-def test_opt_3_a_stopped_run_goes_on_as_if_it_had_not(event, code, done, project, unbroken, tmp_path, monkeypatch):
+def test_a_stopped_run_goes_on_as_if_it_had_not(event, code, done, project, unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("EVENT", event)
     result = command(*arguments(project, tmp_path))
     assert result.exit_code == code and "--resume" in result.stderr
@@ -181,18 +181,6 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(project, unbroken, 
     assert result.exit_code == 1 and "step-000004" in result.stderr and os.strerror(errno.EFBIG) in result.stderr
     assert command(*arguments(project, tmp_path, "--resume")).exit_code == 0
     assert_same_run(tmp_path, unbroken)
-
-
-def test_an_error_that_other_ranks_may_not_share_starts_no_save(project, tmp_path, monkeypatch):
-    def alone(batch):
-        if Run(tmp_path).metrics:
-            raise ValueError("only here")
-        return sw.advantages.grpo(batch)
-
-    monkeypatch.setattr("sapwood.training.loop.world_size", lambda: 2)
-    with pytest.raises(ValueError, match="only here"):
-        train(tmp_path, advantage=alone)
-    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(project, unbroken, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sapwood as sw
 from sapwood.config.loading import presets
-from sapwood.training.measures import interval
+from sapwood.runs.intervals import interval
 from tests.support.trainer import (
     ROWS,
     Scripted,

@@ -1,1 +1,1 @@
-"""Episodes of several turns: environments and tools."""
+"""Episodes of one turn or several: environments, tools and rewards. Nothing here talks to other ranks."""

@@ -22,21 +22,27 @@ def required_keywords(function: Callable[..., Any]) -> list[str]:
 
 
 def bind(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[[], Any]:
+    """`function` with those of `keywords` that it takes. What a `partial` has fixed already stays."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     fixed = function.keywords if isinstance(function, partial) else ()
-    return partial(function, **{k: v for k, v in keywords.items() if (takes_all or k in parameters) and k not in fixed})
+    taken = {name: value for name, value in keywords.items() if (takes_all or name in parameters) and name not in fixed}
+    return partial(function, **taken)
 
 
 def call_all(calls: Iterable[tuple[str, Callable[[], Any]]]) -> list[Any]:
     """The result of each (description, function). Plain ones run in turn on this thread, async ones all at once."""
-    started = []
-    for what, call in calls:
+    results = []
+    pending = {}
+    for index, (what, call) in enumerate(calls):
         with user_code(what):
             result = call()
-        waits = inspect.isawaitable(result)
-        started.append((waits, asyncio.run_coroutine_threadsafe(_finish(what, result), _loop()) if waits else result))
-    return [result.result() if waits else result for waits, result in started]
+        results.append(result)
+        if inspect.isawaitable(result):
+            pending[index] = asyncio.run_coroutine_threadsafe(_finish(what, result), _loop())
+    for index, future in pending.items():
+        results[index] = future.result()
+    return results
 
 
 async def _finish(what: str, result: Awaitable[Any]) -> Any:

@@ -5,17 +5,16 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from sapwood.data.tables import Example
+from sapwood.chat.messages import Messages
+from sapwood.data.examples import Example
 from sapwood.errors import require
-
-Messages = list[dict[str, Any]]
 
 
 def with_image_parts(messages: Messages, from_column: list[Any], where: str) -> tuple[Messages, list[Any]]:
     """Messages as processors take them, with a part for each image, and the images in order."""
     messages = [message | {"content": _parts(message.get("content"))} for message in messages]
     slots = [part for message in messages for part in message["content"] if part.get("type") == "image"]
-    inline = [next((part[key] for key in ("image", "path", "url") if part.get(key)), None) for part in slots]
+    inline = [_inline_image(part) for part in slots]
     if not slots:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = [{"type": "image"} for _ in from_column] + first["content"]
@@ -26,6 +25,11 @@ def with_image_parts(messages: Messages, from_column: list[Any], where: str) -> 
         )
     rest = iter(from_column)
     return messages, [next(rest) if source is None else source for source in inline]
+
+
+def _inline_image(part: dict[str, Any]) -> Any:
+    """The image that a part holds itself, or None if it only marks the place of one from the column."""
+    return part.get("image") or part.get("path") or part.get("url") or None
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
@@ -46,7 +50,9 @@ def locate_image(source: Any, example: Example) -> Any:
 
 
 def open_image(source: Any, example: Example) -> Any:
-    pillow, image = require("PIL.Image", "vision", "Reading images"), locate_image(source, example)
+    """An upright RGB image."""
+    pillow = require("PIL.Image", "vision", "Reading images")
+    image = locate_image(source, example)
     try:
         image = image if hasattr(image, "convert") else pillow.open(image)
         return require("PIL.ImageOps", "vision", "Reading images").exif_transpose(image).convert("RGB")

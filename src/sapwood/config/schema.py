@@ -42,6 +42,10 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Items = Annotated[list[Any], BeforeValidator(_listed)]
+#: The columns that the trainer can add to a batch for an estimator.
+SuppliedColumn = Literal[
+    "old_log_probs", "old_entropy", "values", "sum_pi_squared", "ref_log_probs", "teacher_log_probs", "reward_baseline"
+]
 
 
 class Choice(Section):
@@ -60,10 +64,7 @@ class Weighted(Choice):
 
 
 class Advantage(Choice):
-    needs: Annotated[
-        list[Literal["old_log_probs", "old_entropy", "values", "sum_pi_squared", "ref_log_probs", "teacher_log_probs"]],
-        BeforeValidator(_listed),
-    ] = Field(default_factory=list)
+    needs: Annotated[list[SuppliedColumn], BeforeValidator(_listed)] = Field(default_factory=list)
 
 
 class Data(Section):
@@ -164,6 +165,10 @@ class Update(Section):
     sequence_parallel: Count = 1
     mesh: Literal["hybrid"] | tuple[Count, Count] | None = None
     offload: bool = False
+
+    def learner_options(self) -> dict[str, Any]:
+        """The keywords of `Learner` that say where a model lies and how large its passes are."""
+        return self.model_dump(include={"max_tokens", "sequence_parallel", "mesh", "offload"})
 
 
 class Policy(Section):

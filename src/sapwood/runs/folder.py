@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,14 +16,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from filelock import FileLock, Timeout
 
 from sapwood.distributed import all_gather, rank, together
-from sapwood.runs.report import write_report
-from sapwood.runs.results import FORMAT, LOGS, VERSION, Run
+from sapwood.runs.results import FORMAT, LOGS, VERSION, Run, write_report
 from sapwood.textfiles import write_lines
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RESULTS = ("summary.json", "report.html", "model", "checkpoints", "tensorboard")
+_WORTH_KEEPING = ("summary.json", "report.html", "model", "checkpoints")
+_RESULTS = (*_WORTH_KEEPING, "tensorboard")
 _OWN_NAMES = (*_RESULTS, *(f"{name}.jsonl" for name in LOGS), "run.json")
 
 
@@ -38,12 +39,21 @@ def _on_first_rank(method: Callable[Concatenate["Folder", P], T]) -> Callable[Co
     return shared
 
 
+@dataclass(frozen=True)
+class EarlierRun:
+    """What a folder holds of a run. It has no `record` if there is none, and no `summary` until it has finished."""
+
+    record: dict[str, Any] | None = None
+    summary: dict[str, Any] | None = None
+    checkpoints: list[Path] = field(default_factory=list)  # oldest first
+
+
 class Folder:
     """Holds the folder's lock until `stack` closes. With no `path` it takes runs/NAME, runs/NAME-2, ..."""
 
-    def __init__(self, path: Path | None, name: str, resume: bool, overwrite: bool, stack: ExitStack) -> None:
+    def __init__(self, path: Path | None, name: str, stack: ExitStack, *, may_hold_a_run: bool = False) -> None:
         self._stack = stack
-        self.path = self._claim(path, name, resume or overwrite)
+        self.path = self._claim(path, name, may_hold_a_run)
 
     @_on_first_rank
     def _claim(self, path: Path | None, name: str, may_hold_a_run: bool) -> Path:
@@ -75,9 +85,9 @@ class Folder:
         return True
 
     @_on_first_rank
-    def read(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None, list[Path]]:
-        """The record, the summary and the checkpoints, oldest first."""
-        return Run(self.path).record, Run(self.path).summary, _checkpoints(self.path)
+    def read(self) -> EarlierRun:
+        run = Run(self.path)
+        return EarlierRun(run.record, run.summary, _checkpoints(self.path))
 
     @_on_first_rank
     def begin(self, record: Mapping[str, Any], step: int | None) -> dict[str, list[dict[str, Any]]]:
@@ -151,18 +161,24 @@ def _present(folder: Path, names: tuple[str, ...]) -> Iterator[str]:
 
 
 def _foreign(folder: Path) -> str | None:
+    """The name of something that a run would replace, in a folder that no run wrote."""
     return next(_present(folder, _OWN_NAMES), None) if Run(folder).record is None else None
 
 
 def _is_free(folder: Path) -> bool:
     """A run that failed before its first step has nothing to lose."""
-    return not (folder.is_file() or _foreign(folder) or any(_present(folder, _RESULTS[:4])) or Run(folder).metrics)
+    if folder.is_file() or _foreign(folder):
+        return False
+    return not any(_present(folder, _WORTH_KEEPING)) and not Run(folder).metrics
 
 
 def _latest(name: str) -> Path:
-    pattern = re.compile(rf"{re.escape(name)}(?:-(\d+))?")
-    found = {int(m[1] or 1): path for path in Path("runs").glob("*") if (m := pattern.fullmatch(path.name))}
-    return found[max(found)] if found else Path("runs", name)
+    """Of runs/NAME, runs/NAME-2, ..., the one with the highest number."""
+    by_number = {}
+    for path in Path("runs").glob("*"):
+        if match := re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name):
+            by_number[int(match[1] or 1)] = path
+    return by_number[max(by_number)] if by_number else Path("runs", name)
 
 
 def _remove(path: Path) -> None:

@@ -2,17 +2,17 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from sapwood.config.project import Project
 from sapwood.runs import charts
 from sapwood.runs.charts import Series, chart
-from sapwood.runs.results import Run, format_interval
-from sapwood.textfiles import read_text, write_lines
+from sapwood.runs.intervals import format_interval
+from sapwood.textfiles import read_text
 
 _MAIN_CHARTS = {
     "loss": "Loss",
@@ -26,35 +26,58 @@ _PHASES = {"time/collect": "Sampling and rewards", "time/prepare": "Advantages",
 _SAMPLED_STEPS = 4
 
 
-def write_report(folders: Sequence[Path]) -> Path:
-    """Writes report.html into the first folder."""
-    runs = [Run(Project(Path()).path(folder, "sapwood report")) for folder in folders]
-    write_lines(path := runs[0].folder / "report.html", [render(runs)])
-    return path
+Lines = list[dict[str, Any]]
 
 
-def render(runs: Sequence[Run]) -> str:
+@dataclass(frozen=True)
+class RunContents:
+    """What a report shows of a run's folder."""
+
+    folder: Path
+    record: dict[str, Any]
+    finished: bool
+    metrics: Lines
+    evals: Lines
+    samples: Lines
+    warnings: Lines
+
+
+def render(runs: Sequence[RunContents]) -> str:
     views = [_view(run) for run in runs]
     if len({view["name"] for view in views}) < len(views):
         views = [view | {"name": str(run.folder)} for view, run in zip(views, runs, strict=True)]
-
-    def series(view: dict[str, Any], name: str) -> list[tuple[float, float]]:
-        return [(line["step"], line[name]) for line in view["metrics"] if isinstance(line.get(name), int | float)]
-
-    def curves(name: str, title: str) -> dict[str, Any] | None:
-        return chart(title, [Series(series(view, name)) for view in views])
-
-    measure = views[0]["measure"]
-    rewards = [Series(series(view, "reward") if measure == "reward" else [], view["intervals"]) for view in views]
-    title = "Reward: each step's (line), and held out with its 95% interval (dots)"
-    names = sorted({name for view in views for line in view["metrics"] for name in line} - {"step", *_MAIN_CHARTS})
+    logged = {name for run in runs for line in run.metrics for name in line}
+    other_names = sorted(logged - {"step", *_MAIN_CHARTS})
     return _template().render(
         runs=views,
         frame=charts,
-        headline=chart(title if measure == "reward" else f"Held-out {measure}", rewards, 380 if runs[1:] else 200),
-        main=[drawn for name, title in _MAIN_CHARTS.items() if (drawn := curves(name, title))],
-        others=[drawn for name in names if (drawn := curves(name, name))],
+        headline=_headline_chart(runs),
+        main=_metric_charts(runs, _MAIN_CHARTS),
+        others=_metric_charts(runs, {name: name for name in other_names}),
     )
+
+
+def _points(run: RunContents, name: str) -> list[tuple[float, float]]:
+    return [(line["step"], line[name]) for line in run.metrics if isinstance(line.get(name), int | float)]
+
+
+def _metric_charts(runs: Sequence[RunContents], titles: dict[str, str]) -> list[dict[str, Any]]:
+    drawn = [chart(title, [Series(_points(run, name)) for run in runs]) for name, title in titles.items()]
+    return [one for one in drawn if one is not None]
+
+
+def _headline_chart(runs: Sequence[RunContents]) -> dict[str, Any] | None:
+    """The held-out measure, and beside it each step's reward if that is the same thing."""
+    measure = runs[0].record["measure"]
+    series = []
+    for run in runs:
+        bounded = [line for line in run.evals if line["low"] is not None]
+        intervals = [(line["step"], line["reward"], line["low"], line["high"]) for line in bounded]
+        series.append(Series(_points(run, "reward") if measure == "reward" else [], intervals))
+    title = f"Held-out {measure}"
+    if measure == "reward":
+        title = "Reward: each step's (line), and held out with its 95% interval (dots)"
+    return chart(title, series, height=380 if len(runs) > 1 else 200)
 
 
 @cache
@@ -64,43 +87,50 @@ def _template() -> Template:
     return environment.from_string(read_text(Path(__file__).with_name("report.html")))
 
 
-def _view(run: Run) -> dict[str, Any]:
-    record = run.record
-    if record is None:
-        raise ValueError(f"{run.folder} holds no run: it has no run.json. Name the folder that `sapwood train` wrote.")
-    metrics, evals, samples = run.metrics, run.log("evals"), run.log("samples")
+def _view(run: RunContents) -> dict[str, Any]:
+    """What the template reads of one run."""
+    metrics, evals = run.metrics, run.evals
 
     def total(name: str) -> float:
         return sum(line.get(name) or 0 for line in metrics)
 
-    steps = sorted({sample["step"] for sample in samples})
-    shown = {steps[round(part * (len(steps) - 1) / (_SAMPLED_STEPS - 1))] for part in range(_SAMPLED_STEPS) if steps}
     before = evals[0] if evals and evals[0]["step"] == 0 else None
     after = evals[-1] if evals and evals[-1]["step"] else None
-    rows, computed = total("tokens/rows"), total("tokens/computed")
-    return record | {
+    phases = {label: total(name) for name, label in _PHASES.items()}
+    phases["Evaluation"] = sum(line["seconds"] for line in evals)
+    rows = total("tokens/rows")
+    computed = total("tokens/computed")  # with the scoring passes, which `rows` leaves out: savings are a lower bound
+    return run.record | {
         "name": run.folder.resolve().name,
         "metrics": metrics,
-        "finished": run.summary is not None,
+        "finished": run.finished,
         "before": before,
         "after": after,
-        "intervals": [(e["step"], e["reward"], e["low"], e["high"]) for e in evals if e["low"] is not None],
         "compared": list(zip(before["samples"], after["samples"], strict=False)) if before and after else [],
-        "samples": [sample for sample in samples if sample["step"] in shown],
-        "warnings": run.log("warnings"),
-        "phases": {label: total(name) for name, label in _PHASES.items()}
-        | {"Evaluation": sum(e["seconds"] for e in evals)},
+        "samples": _from_a_few_steps(run.samples),
+        "warnings": run.warnings,
+        "phases": phases,
         "rows": rows,
         "computed": computed,
         "seconds_saved": max(0.0, rows - computed) * _seconds_per_token(metrics),
     }
 
 
-def _seconds_per_token(metrics: list[dict[str, Any]]) -> float:
-    """What one more token costs an update. The mean overstates it, since the optimiser's time is fixed."""
-    tokens, seconds = (
-        [line[name] for line in metrics[len(metrics) > 1 :]] for name in ("tokens/computed", "time/update")
-    )
+def _from_a_few_steps(samples: Lines) -> Lines:
+    """The samples of the first step, the last, and some evenly between."""
+    steps = sorted({sample["step"] for sample in samples})
+    if not steps:
+        return []
+    places = (round(part * (len(steps) - 1) / (_SAMPLED_STEPS - 1)) for part in range(_SAMPLED_STEPS))
+    shown = {steps[place] for place in places}
+    return [sample for sample in samples if sample["step"] in shown]
+
+
+def _seconds_per_token(metrics: Lines) -> float:
+    """What one more token costs to score or train on. The mean overstates it, since the optimiser's time is fixed."""
+    lines = metrics[1:] or metrics  # the first step also pays for warming up
+    tokens = [line["tokens/computed"] for line in lines]
+    seconds = [line["time/prepare"] + line["time/update"] for line in lines]
     if not sum(tokens):
         return 0.0
     mean = sum(seconds) / sum(tokens)

@@ -1,11 +1,14 @@
 """Reading a run's folder."""
 
 import html
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sapwood.textfiles import parse_json, read_text
+from sapwood.config.project import Project
+from sapwood.runs.report import RunContents, render
+from sapwood.textfiles import parse_json, read_text, write_lines
 
 FORMAT, VERSION = "sapwood-run", 1
 #: Each is NAME.jsonl, and every line has its `step`.
@@ -14,7 +17,11 @@ LOGS = ("metrics", "evals", "samples", "warnings")
 
 @dataclass(frozen=True)
 class Run:
-    """A run, finished or not. `policy` is the trained one, if this process trained it."""
+    """A run, finished or not. `train` returns one, and `Run(Path(...))` opens the folder of any other.
+
+    Each property reads `folder` anew, so it can follow a run that is still going. `policy` is the trained policy, if
+    this process trained it. In a notebook, a run shows as its report.
+    """
 
     folder: Path
     policy: Any = field(default=None, repr=False)
@@ -33,14 +40,16 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any] | None:
-        """None until the run has finished."""
+        """The held-out results `before` and `after`, the `steps`, `seconds` and `warnings`. None until the end."""
         return self._json("summary.json")
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
+        """The metrics of each step, in order."""
         return self.log("metrics")
 
     def log(self, name: str) -> list[dict[str, Any]]:
+        """The lines of one log: "metrics", "evals", "samples" or "warnings". Each has its `step`."""
         path = self.folder / f"{name}.jsonl"
         # What follows the last newline is a line that was being written when the run was killed.
         lines = read_text(path).split("\n")[:-1] if path.exists() else []
@@ -51,14 +60,20 @@ class Run:
         return parse_json(read_text(path), path) if path.is_file() else None
 
     def _repr_html_(self) -> str:
-        from sapwood.runs.report import render
-
-        page = html.escape(render([self]))
+        page = html.escape(render([_contents(self)]))
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 640px; border: 0"></iframe>'
 
 
-def format_interval(result: dict[str, Any] | None) -> str:
-    if not result or result["reward"] is None:
-        return "none"
-    bounds = "" if result["low"] is None else f"95% interval {result['low']:.3f} to {result['high']:.3f}, "
-    return f"{result['reward']:.3f} ({bounds}n = {result['n']})"
+def write_report(folders: Sequence[Path]) -> Path:
+    """Writes report.html, about all the runs, into the first folder."""
+    runs = [Run(Project(Path()).path(folder, "sapwood report")) for folder in folders]
+    path = runs[0].folder / "report.html"
+    write_lines(path, [render([_contents(run) for run in runs])])
+    return path
+
+
+def _contents(run: Run) -> RunContents:
+    record = run.record
+    if record is None:
+        raise ValueError(f"{run.folder} holds no run: it has no run.json. Name the folder that `sapwood train` wrote.")
+    return RunContents(run.folder, record, finished=run.summary is not None, **{name: run.log(name) for name in LOGS})

@@ -22,15 +22,22 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Draw:
-    """One request for `sampling.prompts` groups, over all ranks. A step makes several when it refills."""
+    """One request for `sampling.prompts` groups, over all ranks. A step makes several when it refills.
 
-    step: int  # from 1
-    index: int  # from 0, over the whole run
+    `step` counts the training steps from 1, and `index` counts the run's draws from 0.
+    """
+
+    step: int
+    index: int
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result on one held-out item. The summary also gives the mean of each `category`."""
+    """The result on one held-out item.
+
+    A `reward` of None is left out of the mean. The summary also gives the mean of each `category`, and the report
+    shows a few items' `prompt` and `response`.
+    """
 
     reward: float | None
     category: str | None = None
@@ -39,7 +46,11 @@ class Outcome:
 
 
 class Task:
-    """The trainer calls `load_policy`, `warm_up`, `rehearse`, `evaluate`, `collect` each step, `evaluate`, `finish`.
+    """Where a run's scored rollouts come from. Subclass it, write `collect`, and name the class in `task.name`.
+
+    The trainer calls `load_policy`, `warm_up`, `rehearse` and `evaluate`, then `collect` in each step, and at the end
+    `evaluate` and `finish`. A task finds the run's settings in `config`, its own keys in `options`, and the run's
+    folder in `folder`.
 
     Under torchrun every rank makes every call and works on its `share`. A task keeps no random state: it takes
     all randomness from `seed`, so that a resumed run draws what the unbroken one would have.
@@ -54,16 +65,41 @@ class Task:
 
     def __init__(self, config: Config, folder: Path) -> None:
         """Check settings and read data here, before the model loads. The run's `folder` may not exist yet."""
-        self.config, self.folder = config, folder
+        self.config = config
+        self.folder = folder
         self.options: Any = self.Options.parse(config.task.options, "task")
         #: Things that the user should know, by a short key. The trainer shows each once and keeps it in the report.
         self.warnings: dict[str, str] = {}
         #: JSON values that a resumed run must find unchanged, such as a digest of the data.
         self.identity: dict[str, Any] = {}
-        #: Set by the trainer, if the run has a teacher.
-        self.teacher: Learner | None = None
+        self._teacher: Learner | None = None
+
+    @property
+    def teacher(self) -> Learner | None:
+        """A learner that scores with `teacher.model`, or None if the run has no teacher.
+
+        It loads at first use, which every rank must reach. The trainer asks for it just after `warm_up`.
+        """
+        if self._teacher is None and self.config.teacher.model is not None:
+            self._teacher = self._load_teacher()
+        return self._teacher
+
+    @teacher.setter
+    def teacher(self, teacher: Learner | None) -> None:
+        self._teacher = teacher
+
+    def _load_teacher(self) -> Learner:
+        from sapwood.learner import Learner
+        from sapwood.loading import load_policy
+
+        config = self.config
+        options = config.policy.model_dump(include={"precision", "device", "trust_remote_code"})
+        with config.project.model(config.teacher.model, "teacher.model") as source:
+            policy = load_policy(source, trainable=False, revision=config.teacher.revision, **options)
+        return Learner(policy, **config.update.learner_options())
 
     def load_policy(self) -> Policy:
+        """The policy to train. By default it is `model`, loaded with the `[policy]` and `[lora]` settings."""
         from sapwood.loading import load_policy
 
         if self.config.model is None:
@@ -94,14 +130,18 @@ class Task:
 
     def seed(self, *keys: int | str) -> int:
         """A 32-bit seed that depends only on the run's seed and `keys`."""
-        return int.from_bytes(hashlib.blake2b(repr((self.config.seed, *keys)).encode(), digest_size=4).digest())
+        text = repr((self.config.seed, *keys))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest())
 
     def pick(self, items: Sequence[T], draw: Draw) -> list[tuple[int, T]]:
         """This rank's share of a draw from `items`, which are shuffled anew for each epoch, with their group ids."""
         count = self.config.sampling.prompts
-        places = self.share(range(draw.index * count, (draw.index + 1) * count))
-        order = {epoch: _shuffled(len(items), self.seed("order", epoch)) for epoch in {p // len(items) for p in places}}
-        return [(place, items[order[place // len(items)][place % len(items)]]) for place in places]
+        picked = []
+        for place in self.share(range(draw.index * count, (draw.index + 1) * count)):
+            epoch, position = divmod(place, len(items))
+            order = _shuffled(len(items), self.seed("order", epoch))
+            picked.append((place, items[order[position]]))
+        return picked
 
     @staticmethod
     def share(items: Sequence[T]) -> Sequence[T]:

@@ -4,7 +4,7 @@ import random
 import re
 from typing import Any
 
-from sapwood.chat.images import Messages
+from sapwood.chat.messages import Messages
 
 NAMES = ("Lucy", "Ben", "Omar", "Ida", "Raj", "Mia", "Tom", "Zoe", "Kai", "Eva")
 HELD_OUT, TRAINING, QUIZ_QUESTIONS = 300, 4000, 3

@@ -57,6 +57,7 @@ class RobotTask(Task):
         self._collector: Collector | None = None
 
     def scenes(self) -> list[Scene]:
+        """The scenes to train on. Each draw takes its starts from them in turn."""
         raise NotImplementedError
 
     def picture(self, episode: Simulation) -> np.ndarray:
@@ -67,7 +68,7 @@ class RobotTask(Task):
         options, settings = self.options, self.config.policy_options()
         if self.config.model is not None and options.first_id is None:
             policy = super().load_policy()
-            if getattr(policy, "actions", None) is None:
+            if policy.actions is None:
                 raise ValueError(
                     "`model` is not a robot policy. Set `task.first_id` to the first of its 256 action ids."
                 )
@@ -114,9 +115,7 @@ class RobotTask(Task):
             policy,
             optimizer=optimizer,
             scheduler=lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.clone_steps),
-            **self.config.update.model_dump(
-                include={"max_tokens", "sequence_parallel", "mesh", "offload"}, exclude_defaults=True
-            ),
+            **self.config.update.learner_options(),
         )
         draws = np.random.default_rng(self.seed("clone"))
         for _ in range(options.clone_steps):
@@ -172,6 +171,8 @@ class RobotTask(Task):
 
 
 class MetaWorld(RobotTask):
+    """The Meta-World tasks named by `task.tasks`, seen through `task.cameras`."""
+
     class Options(RobotOptions):
         tasks: list[str] = Field(["faucet-open", "faucet-close", "drawer-close"], min_length=1)
         cameras: list[str] = Field(["topview"], min_length=1)

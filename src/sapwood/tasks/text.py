@@ -1,29 +1,42 @@
 """What the tasks that read a user's text share: the tokenizer, and leaving out what is too long."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from sapwood.data.tables import Example, digest
+from sapwood.chat.encoding import Encoder
+from sapwood.data.examples import Example, digest
 from sapwood.policies import Policy
 from sapwood.tasks.base import Task
 
 #: Held-out examples that go through the model together.
 EVAL_CHUNK = 256
+_UNSTATED_CONTEXT = 2**20
 
 
 class TextTask(Task):
     def load_policy(self) -> Policy:
-        policy, tokenizer = super().load_policy(), self.config.tokenizer
-        if tokenizer is not None:
+        policy = super().load_policy()
+        if self.config.tokenizer is not None:
             from transformers import AutoTokenizer
 
-            with self.config.project.model(tokenizer, "tokenizer") as found:
+            with self.config.project.model(self.config.tokenizer, "tokenizer") as found:
                 policy.tokenizer = found if callable(found) else AutoTokenizer.from_pretrained(found)
         return policy
 
-    def remember(self, key: str, examples: Sequence[Example]) -> None:
-        self.identity[f"the content of {key}"] = f"{len(examples)} rows, digest {digest([e.values for e in examples])}"
+    def encoder_for(self, policy: Policy, tools: Sequence[Callable[..., Any]] = ()) -> Encoder:
+        if policy.tokenizer is None:
+            raise ValueError("`model` came without a tokenizer. Save one in its folder, or name one with `tokenizer`.")
+        config = self.config
+        return Encoder(policy.tokenizer, config.data, processor=policy.processor, tools=tools, project=config.project)
 
-    def fitting(self, examples: list[Example], fits: Callable[[Example], bool], limit: int, key: str) -> list[Example]:
+    def record_content(self, key: str, examples: Sequence[Example]) -> None:
+        """So that the run is not resumed on other data."""
+        content = digest([example.values for example in examples])
+        self.identity[f"the content of {key}"] = f"{len(examples)} rows, digest {content}"
+
+    def drop_too_long(
+        self, examples: list[Example], fits: Callable[[Example], bool], limit: int, key: str
+    ) -> list[Example]:
         """The examples that are not too long. The others are counted in a warning, and never cut."""
         verdicts = [fits(example) for example in examples]
         if not all(verdicts):
@@ -36,3 +49,8 @@ class TextTask(Task):
                 raise ValueError(message)
             self.warnings[f"too-long:{key}"] = message
         return [example for example, verdict in zip(examples, verdicts, strict=True) if verdict]
+
+
+def context_length(policy: Policy) -> int:
+    text_config = policy.model.config.get_text_config()
+    return getattr(text_config, "max_position_embeddings", None) or _UNSTATED_CONTEXT

@@ -20,10 +20,15 @@ def train(
     overwrite: bool = False,
     **settings: Any,
 ) -> Run:
-    """Trains as `sapwood train` does. `config` is a TOML file or a recipe's name, and `settings` override it.
+    """Trains a model as `sapwood train` does, and returns the `Run`.
 
-    A section is a dict, and where a file names a function, a model or data, Python may pass the thing itself:
+    `config` is a TOML file or the name of a built-in recipe, and `settings` override it. A section is a dict, and
+    where a file names a function, a model or data, Python may pass the thing itself:
     `train(model="...", data=rows, reward=function, sampling={"n": 8})`.
+
+    `out` is the run's folder, by default a new one under runs/. A folder that holds a run already is refused, unless
+    you `resume` that run from its last checkpoint, or `overwrite` it. A mistake in the settings or the data raises
+    ValueError before the folder changes. Under torchrun, every rank makes the same call.
     """
     if isinstance(config, dict):
         config, settings = None, config | settings

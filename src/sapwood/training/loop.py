@@ -13,39 +13,42 @@ from transformers import set_seed
 from sapwood import distributed
 from sapwood.config import Config
 from sapwood.distributed import all_gather, on_shared_error, rank, together, world_size
-from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
-from sapwood.runs.folder import Folder
-from sapwood.runs.results import Run, format_interval
+from sapwood.runs.folder import EarlierRun, Folder
+from sapwood.runs.intervals import format_interval
+from sapwood.runs.results import Run
 from sapwood.tasks import Draw, Task
-from sapwood.training import measures
-from sapwood.training.algorithm import Algorithm, build_learner
+from sapwood.training import measures, setup
+from sapwood.training.algorithm import Algorithm
 from sapwood.training.display import Display
-from sapwood.training.resuming import Start, find_start, pinned, settings_of
-from sapwood.training.setup import build_task, frozen_models, restore
+from sapwood.training.monitor import MonitorMemory
+from sapwood.training.resuming import find_start, settings_of, with_resolved_settings
+from sapwood.training.scoring import ScoringPasses
 from sapwood.training.signals import Stopped, deferred_signals
-from sapwood.training.watch import Watch
 
 
-def run(config: Config, out: Path | None, name: str, resume: bool, overwrite: bool) -> Run:
+def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: bool) -> Run:
     began = time.perf_counter()
     distributed.start()
     with ExitStack() as stack:
-        folder = Folder(out, name, resume, overwrite, stack)
-        display, algorithm = Display(config, speaks=rank() == 0), Algorithm(config)
+        folder = Folder(out, name, stack, may_hold_a_run=resume or overwrite)
+        display = Display(given.log, speaks=rank() == 0)
+        algorithm = setup.build_algorithm(given)
+        earlier = folder.read() if resume else EarlierRun()
+        config = with_resolved_settings(given, earlier)
         with together():
-            task = build_task(config, folder.path, algorithm)
-        settings = settings_of(config, task, algorithm.has_reference)
-        start = find_start(folder, settings) if resume else Start()
+            task = setup.build_task(config, folder.path, algorithm.compares_groups)
+        settings = settings_of(given, task.identity, algorithm.has_reference)
+        start = find_start(folder.path, earlier, settings)
         if start.finished:
             folder.report()
             display.say(f"The run in {folder.path} has finished already.")
             return Run(folder.path)
         for change in start.changes:
             display.say(f"Changed since the run began: {change}.")
-        trainer = Trainer(task, algorithm, folder, display, start, began)
+        trainer = Trainer(config, task, algorithm, folder, display, start.checkpoint, began)
         try:
-            trainer.begin(settings, start, stack)
+            trainer.begin(settings, stack)
             trainer.train()
         except torch.OutOfMemoryError as error:
             error.add_note(
@@ -64,47 +67,64 @@ class State:
     draws: int = 0
     seconds: float = 0.0
     kl_coefficient: float = 0.0
-    watch: dict[str, Any] = field(default_factory=dict)
+    watch: dict[str, Any] = field(default_factory=dict)  # the monitor's memory
 
 
 class Trainer:
+    """Loads the models, from `checkpoint` if there is one, and takes a run through its steps."""
+
     def __init__(
-        self, task: Task, algorithm: Algorithm, folder: Folder, display: Display, start: Start, began: float
+        self,
+        config: Config,
+        task: Task,
+        algorithm: Algorithm,
+        folder: Folder,
+        display: Display,
+        checkpoint: Path | None,
+        began: float,
     ) -> None:
-        config = self.config = task.config = pinned(task.config, start.resolved)
-        self.task, self.algorithm, self.folder, self.display, self._began = task, algorithm, folder, display, began
+        self.config = config
+        self.task = task
+        self.algorithm = algorithm
+        self.folder = folder
+        self.display = display
+        self._resumed = checkpoint is not None
+
         set_seed(task.seed("weights"))
         policy = task.load_policy()
-        if start.checkpoint is None or algorithm.has_reference:  # the reference is the warmed-up policy
+        if not self._resumed or algorithm.has_reference:  # the reference is the warmed-up policy
             task.warm_up(policy)
-        self.frozen = frozen_models(config, policy, algorithm.has_reference)
-        self.learner: Learner = build_learner(config, policy)
-        task.teacher = self.frozen.get("teacher_log_probs")
-        self.state = State(kl_coefficient=algorithm.kl_coefficient)
-        if start.checkpoint is not None:
-            self.state = State(**restore(self.learner, start.checkpoint))
-        algorithm.kl_coefficient = self.state.kl_coefficient
-        self.watch = Watch(config, algorithm.learns_from_rewards, algorithm.compares_groups, **self.state.watch)
-        self._saved_step, self._earlier_seconds = self.state.step, self.state.seconds
+        self.frozen = setup.frozen_models(config, task, policy, algorithm.has_reference)
+        self.schedule = setup.build_schedule(config)
+        self.learner = setup.build_learner(config, policy, self.schedule)
+
+        if checkpoint is None:
+            self.state = State(kl_coefficient=config.kl.coefficient)
+        else:
+            self.state = State(**setup.restore(self.learner, checkpoint))
+        self.monitor = setup.build_monitor(config, algorithm, MonitorMemory(**self.state.watch))
+        self._saved_step = self.state.step
+        self._clock_zero = began - self.state.seconds
         self.evals: dict[int, dict[str, Any]] = {}
         self.warnings: dict[str, str] = {}
 
-    def begin(self, settings: dict[str, Any], start: Start, stack: ExitStack) -> None:
+    def begin(self, settings: dict[str, Any], stack: ExitStack) -> None:
         """Nothing in the folder changes until the model has loaded and the task has been tried."""
         policy, step = self.learner.policy, self.state.step
-        if start.checkpoint is None:
+        if not self._resumed:
             self.task.rehearse(self.learner)
         resolved = {"precision": policy.precision, "layout": policy.layout, "max_tokens": self.learner.max_tokens}
         record = {"settings": settings, "resolved": resolved, "measure": self.task.measure, "ranks": world_size()}
-        logs = self.folder.begin(record, None if start.checkpoint is None else step)
+        logs = self.folder.begin(record, step if self._resumed else None)
         self.evals = {line["step"]: line for line in logs["evals"]}
         self.warnings = {line["key"]: line["message"] for line in logs["warnings"]}
         with together():
-            self.display.connect(self.folder.path, record, step, stack)
+            self.display.connect(self.folder.path, settings, step, stack)
+        action = f"Resuming after step {step}" if step else "Training"
+        ranks = f", {world_size()} ranks" if world_size() > 1 else ""
         self.display.say(
-            f"{f'Resuming after step {step}' if step else 'Training'} in {self.folder.path}: {self.config.algorithm}, "
-            f"{policy.layout} layout, {policy.precision} on {policy.device.type}"
-            + (f", {world_size()} ranks." if world_size() > 1 else ".")
+            f"{action} in {self.folder.path}: {self.config.algorithm}, "
+            f"{policy.layout} layout, {policy.precision} on {policy.device.type}{ranks}."
         )
         self.warn({})
 
@@ -112,7 +132,7 @@ class Trainer:
         config, state = self.config, self.state
         self.evaluate()
         with deferred_signals() as received:
-            with self.display.progress(state.step) as advance:
+            with self.display.progress(state.step, config.steps) as advance:
                 while state.step < config.steps:
                     advance(self.step())
                     every = config.checkpoint.every
@@ -124,41 +144,40 @@ class Trainer:
             self.finish()
 
     def step(self) -> dict[str, Any]:
-        config, times = self.config, [time.perf_counter()]
+        """Collects, prepares and updates. Returns the step's metrics, which it has logged."""
+        config, state = self.config, self.state
+        scoring = ScoringPasses(self.learner, self.frozen)
+        times = [time.perf_counter()]
         with self.keeping_finished_steps():
             collected, batch, draws = self.collect()
-            metrics = {"step": self.state.step + 1, **measures.describe(collected)}
-            if config.log.entropy:
-                metrics["entropy"] = measures.exact_entropy(self.learner, collected)
-                metrics["entropy/kept"] = measures.exact_entropy(self.learner, batch)
-            metrics |= {
-                "groups/collected": measures.count_groups(collected),
-                "groups/kept": measures.count_groups(batch),
-            }
+            metrics = {"step": state.step + 1, **self.describe(collected, batch, scoring)}
             times.append(time.perf_counter())
-            batch, kl = self.algorithm.prepare(batch, self.learner, self.frozen, self.task.on_policy)
+            batch, kl_metrics = self.algorithm.prepare(
+                batch, scoring, kl_coefficient=state.kl_coefficient, on_policy=self.task.on_policy
+            )
             times.append(time.perf_counter())
-        update = config.update
-        metrics |= kl | self.learner.update(
-            batch, self.algorithm.loss, epochs=update.epochs, minibatches=update.minibatches
-        )
+        metrics |= kl_metrics | self.update(batch)
         times.append(time.perf_counter())
-        self.state.step, self.state.draws = self.state.step + 1, self.state.draws + draws
-        self.algorithm.adapt(metrics)
-        metrics |= measures.costs(
-            metrics, measures.count_tokens(batch) * update.epochs, times, self.learner.policy.device
-        )
-        samples = [{"step": self.state.step} | sample for sample in measures.samples(collected, config.log.samples)]
+
+        state.step += 1
+        state.draws += draws
+        state.kl_coefficient = self.algorithm.next_kl_coefficient(state.kl_coefficient, metrics)
+        metrics["tokens/computed"] += scoring.tokens
+        row_tokens = measures.count_tokens(batch) * config.update.epochs
+        metrics |= measures.costs(metrics, row_tokens, times, self.learner.policy.device)
+        samples = [{"step": state.step} | sample for sample in measures.samples(collected, config.log.samples)]
         self.folder.append(metrics=[metrics], samples=samples)
-        self.warn(self.watch.observe(metrics))
+        self.warn(self.monitor.observe(metrics))
         return metrics
 
     def collect(self) -> tuple[Rollouts, Rollouts, int]:
         """All that the task gave, what the filters kept, and how many draws it took to fill the batch."""
         collected, kept = [], Rollouts()
-        for index in range(self.state.draws, self.state.draws + 1 + self.config.filter.refills):
+        for attempt in range(1 + self.config.filter.refills):
+            index = self.state.draws + attempt
             set_seed(self.task.seed("draw", index, rank()))  # for users' code that draws from the global generators
-            collected.append(batch := self.task.collect(self.learner, Draw(self.state.step + 1, index)))
+            batch = self.task.collect(self.learner, Draw(self.state.step + 1, index))
+            collected.append(batch)
             if self.config.reward.shuffle:
                 batch = measures.shuffle_rewards(batch, self.task.seed("shuffle", index))
             kept = Rollouts.concat(kept, self.algorithm.filter(batch))
@@ -166,10 +185,28 @@ class Trainer:
                 break
         return Rollouts.concat(collected), kept, len(collected)
 
+    def describe(self, collected: Rollouts, kept: Rollouts, scoring: ScoringPasses) -> dict[str, Any]:
+        metrics = measures.describe(collected)
+        metrics["groups/collected"] = measures.count_groups(collected)
+        metrics["groups/kept"] = measures.count_groups(kept)
+        if self.config.log.entropy:
+            metrics["entropy"] = scoring.mean_entropy(collected)
+            all_kept = metrics["groups/kept"] == metrics["groups/collected"]
+            metrics["entropy/kept"] = metrics["entropy"] if all_kept else scoring.mean_entropy(kept)
+        return metrics
+
+    def update(self, batch: Rollouts) -> dict[str, float]:
+        assert self.learner.scheduler is not None
+        self.schedule.begin_step(self.learner.scheduler, self.state.step)
+        loss = self.algorithm.loss(self.state.kl_coefficient)
+        settings = self.config.update
+        return self.learner.update(batch, loss, epochs=settings.epochs, minibatches=settings.minibatches)
+
     def evaluate(self) -> None:
         """If it is due: before the first step, after the last, and every `eval.every`."""
         step, every = self.state.step, self.config.eval.every
-        if step in self.evals or not (step in (0, self.config.steps) or (every and step % every == 0)):
+        is_due = step in (0, self.config.steps) or (every and step % every == 0)
+        if not is_due or step in self.evals:
             return
         set_seed(self.task.seed("evaluate", rank()))
         began = time.perf_counter()
@@ -195,11 +232,11 @@ class Trainer:
             self.display.say(f"Warning: {text}", "yellow")
 
     def save(self) -> None:
-        state, watch = self.state, self.watch
+        state = self.state
         if state.step == self._saved_step:
             return
-        state.seconds, state.kl_coefficient = self.seconds, self.algorithm.kl_coefficient
-        state.watch = {"lowest": watch.lowest, "highest": watch.highest, "streaks": watch.streaks}
+        state.seconds = self.seconds
+        state.watch = asdict(self.monitor.memory)
         self.learner.save(self.folder.checkpoint(state.step), extra=asdict(state))
         self._saved_step = state.step
         self.folder.prune(self.config.checkpoint.keep)
@@ -224,16 +261,17 @@ class Trainer:
     def finish(self) -> None:
         self.learner.export(self.folder.path / "model", **self.config.export.model_dump(exclude_defaults=True))
         self.task.finish(self.learner)
-        before, after = (self.evals.get(step) for step in (0, self.state.step))
+        before = _without_details(self.evals.get(0))
+        after = _without_details(self.evals.get(self.state.step))
         summary = {
-            name: result and {key: value for key, value in result.items() if key not in ("step", "samples", "seconds")}
-            for name, result in (("before", before), ("after", after))
+            "before": before,
+            "after": after,
+            "measure": self.task.measure,
+            "steps": self.state.step,
+            "seconds": self.seconds,
+            "warnings": list(self.warnings.values()),
         }
-        warnings = list(self.warnings.values())
-        self.folder.finish(
-            summary
-            | {"measure": self.task.measure, "steps": self.state.step, "seconds": self.seconds, "warnings": warnings}
-        )
+        self.folder.finish(summary)
         if before and after and before["n"] and after["n"]:
             self.display.say(
                 f"Held-out {self.task.measure} went from {before['reward']:.3f} to {after['reward']:.3f}.", "bold"
@@ -244,4 +282,11 @@ class Trainer:
 
     @property
     def seconds(self) -> float:
-        return self._earlier_seconds + time.perf_counter() - self._began
+        """Since the run first began, without the time that it lay stopped."""
+        return time.perf_counter() - self._clock_zero
+
+
+def _without_details(evaluation: dict[str, Any] | None) -> dict[str, Any] | None:
+    if evaluation is None:
+        return None
+    return {key: value for key, value in evaluation.items() if key not in ("step", "samples", "seconds")}

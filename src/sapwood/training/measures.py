@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,9 @@ import torch
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.union import over_ranks
 from sapwood.distributed import all_gather
-from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
+from sapwood.runs.intervals import interval
 from sapwood.tasks import Outcome
-
-_Z = NormalDist().inv_cdf(0.975)
 
 
 @over_ranks
@@ -54,9 +52,15 @@ def _describe_rewards(rewards: np.ndarray, groups: np.ndarray) -> dict[str, floa
     metrics = {"rewards/missing": float(1 - known.mean())}
     if known.any():
         rewards, groups = rewards[known], groups[known]
-        kinds = np.unique(np.unique(np.column_stack([groups, rewards]), axis=0)[:, 0], return_counts=True)[1]
-        metrics |= {"reward": rewards.mean(), "rewards/std": rewards.std(), "rewards/uniform": (kinds == 1).mean()}
-        metrics |= {"rewards/min": rewards.min(), "rewards/max": rewards.max()}
+        distinct_pairs = np.unique(np.column_stack([groups, rewards]), axis=0)
+        _, distinct_per_group = np.unique(distinct_pairs[:, 0], return_counts=True)
+        metrics |= {
+            "reward": rewards.mean(),
+            "rewards/std": rewards.std(),
+            "rewards/uniform": (distinct_per_group == 1).mean(),
+            "rewards/min": rewards.min(),
+            "rewards/max": rewards.max(),
+        }
     return {name: float(value) for name, value in metrics.items()}
 
 
@@ -74,23 +78,18 @@ def count_groups(batch: Rollouts) -> int:
 
 def count_tokens(batch: Rollouts) -> int:
     """What a learner that takes each row alone would compute, padding aside."""
-    return sum(all_gather(sum(map(len, batch.column("prompt"))) + int(batch.lengths.sum())))
-
-
-def exact_entropy(learner: Learner, batch: Rollouts) -> float | None:
-    own = sum(float(row.sum()) for row in learner.score(batch, entropy=True).entropy or ()), int(batch.mask.sum())
-    total, count = map(sum, zip(*all_gather(own), strict=True))
-    return total / count if count else None
+    prompt_tokens = sum(map(len, batch.column("prompt")))
+    return sum(all_gather(prompt_tokens + int(batch.lengths.sum())))
 
 
 def samples(batch: Rollouts, count: int) -> list[dict[str, Any]]:
     """A few of this rank's rows, spread over its groups."""
     rows = np.flatnonzero(batch.has("response_text"))
     rows = rows[np.linspace(0, len(rows), min(count, len(rows)), endpoint=False, dtype=int)]
-    columns = {"prompt": batch.column("prompt_text", ""), "response": batch.column("response_text")}
-    return [
-        {name: values[row] for name, values in (columns | {"reward": batch.column("reward")}).items()} for row in rows
-    ]
+    prompts = batch.column("prompt_text", "")
+    responses = batch.column("response_text")
+    rewards = batch.column("reward")
+    return [{"prompt": prompts[row], "response": responses[row], "reward": rewards[row]} for row in rows]
 
 
 def costs(metrics: dict[str, Any], row_tokens: int, times: Sequence[float], device: torch.device) -> dict[str, float]:
@@ -126,38 +125,11 @@ def summarise(own: Sequence[Outcome], shown: int) -> dict[str, Any] | None:
     if not outcomes:
         return None
     summary = interval([outcome.reward for outcome in outcomes])
-    if categories := sorted({outcome.category for outcome in outcomes if outcome.category is not None}):
-        summary["categories"] = {c: interval([o.reward for o in outcomes if o.category == c]) for c in categories}
-    return summary | {
-        "samples": [asdict(outcome) for outcome in outcomes[:shown] if outcome.response or outcome.prompt]
-    }
-
-
-def interval(rewards: Sequence[float | None]) -> dict[str, Any]:
-    """The mean with its 95% interval: Wilson's for rewards of 0 and 1, and else Student's."""
-    known = [float(reward) for reward in rewards if reward is not None and math.isfinite(reward)]
-    n = len(known)
-    if not n:
-        return {"reward": None, "low": None, "high": None, "n": 0}
-    mean = fmean(known)
-    if set(known) <= {0.0, 1.0}:
-        shrink = 1 + _Z**2 / n
-        centre = (mean + _Z**2 / (2 * n)) / shrink
-        half = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2)) / shrink
-        return {
-            "reward": mean,
-            "low": max(0.0, min(mean, centre - half)),
-            "high": min(1.0, max(mean, centre + half)),
-            "n": n,
-        }
-    if n == 1:
-        return {"reward": mean, "low": None, "high": None, "n": 1}
-    half = _student(n - 1) * stdev(known) / math.sqrt(n)
-    return {"reward": mean, "low": mean - half, "high": mean + half, "n": n}
-
-
-def _student(freedom: int) -> float:
-    """The 97.5% point of Student's t: tabulated, then from Fisher's expansion, which is within 0.3%."""
-    if freedom < 6:
-        return (12.706, 4.303, 3.182, 2.776, 2.571)[freedom - 1]
-    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    by_category: dict[str, list[float | None]] = {}
+    for outcome in outcomes:
+        if outcome.category is not None:
+            by_category.setdefault(outcome.category, []).append(outcome.reward)
+    if by_category:
+        summary["categories"] = {name: interval(by_category[name]) for name in sorted(by_category)}
+    summary["samples"] = [asdict(outcome) for outcome in outcomes[:shown] if outcome.response or outcome.prompt]
+    return summary

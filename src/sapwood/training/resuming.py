@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
+from sapwood.checkpoint.checksums import checksum
 from sapwood.config import Config
-from sapwood.runs.folder import Folder, step_of
-from sapwood.tasks import Task
+from sapwood.runs.folder import EarlierRun, step_of
 
 # These may change between one start and the next.
-_FREE = re.compile(
+_MAY_CHANGE = re.compile(
     r"steps|eval\.every|(checkpoint|export|log)\..*|update\.(max_tokens|mesh|offload|sequence_parallel)"
     r"|policy\.(device|activation_checkpointing)"
 )
@@ -24,19 +24,19 @@ _FREE = re.compile(
 
 @dataclass(frozen=True)
 class Start:
+    """The `checkpoint` to go on from, if any, and the `changes` in the settings since the run began, in words."""
+
     checkpoint: Path | None = None
     finished: bool = False
-    resolved: dict[str, Any] = field(default_factory=dict)  # what `auto` became
     changes: list[str] = field(default_factory=list)
 
 
-def settings_of(config: Config, task: Task, has_reference: bool) -> dict[str, Any]:
-    """Every setting by its dotted key, and what the task knows of its data, as JSON values."""
-    settings = dict(_flat(config, "")) | task.identity
+def settings_of(config: Config, identity: Mapping[str, Any], has_reference: bool) -> dict[str, Any]:
+    """Every setting by its dotted key, and the task's `identity`, as JSON values."""
+    settings = {**dict(_flat(config, "")), **identity}
     if has_reference and isinstance(config.model, torch.nn.Module):
         # An object is trained in place. Resumed with it, a run would take the trained weights for its reference.
-        bits = (x.detach().bfloat16().view(torch.int16).sum(dtype=torch.int64) for x in config.model.parameters())
-        settings["the checksum of model's starting weights"] = sum(map(int, bits))
+        settings["the checksum of model's starting weights"] = sum(map(checksum, config.model.parameters()))
     return json.loads(json.dumps(settings, default=_label))
 
 
@@ -61,36 +61,38 @@ def _label(thing: Any) -> Any:
     return getattr(thing, "__name__", None) or getattr(thing, "name_or_path", None) or type(thing).__name__
 
 
-def find_start(folder: Folder, settings: dict[str, Any]) -> Start:
-    record, summary, checkpoints = folder.read()
-    if record is None:
+def find_start(folder: Path, earlier: EarlierRun, settings: dict[str, Any]) -> Start:
+    """Where to go on with the `earlier` run in `folder`. It refuses if `settings` would make it another run."""
+    if earlier.record is None:
         return Start()
-    old, steps = record["settings"], settings["steps"]
+    summary, checkpoints, steps = earlier.summary, earlier.checkpoints, settings["steps"]
+    old = earlier.record["settings"]
     changed = [key for key in {**old, **settings} if old.get(key) != settings.get(key)]
     changes = [f"`{key}` was {json.dumps(old.get(key))} and is now {json.dumps(settings.get(key))}" for key in changed]
     if summary is None and not checkpoints:
         return Start(changes=changes)
-    if refused := [change for key, change in zip(changed, changes, strict=True) if not _FREE.fullmatch(key)]:
+    if refused := [change for key, change in zip(changed, changes, strict=True) if not _MAY_CHANGE.fullmatch(key)]:
         raise ValueError(
-            f"Cannot resume {folder.path}, as the configuration has changed:\n  " + "\n  ".join(refused) + "\n"
+            f"Cannot resume {folder}, as the configuration has changed:\n  " + "\n  ".join(refused) + "\n"
             "Change it back, or start a new run with another --out."
         )
     if summary is not None and summary["steps"] == steps:
         return Start(finished=True)
     if not checkpoints:
         raise ValueError(
-            f"{folder.path} holds a finished run with no checkpoint, so it cannot go on ({'; '.join(changes)}). "
-            f'Start a new run from its weights with model = "{folder.path / "model"}".'
+            f"{folder} holds a finished run with no checkpoint, so it cannot go on ({'; '.join(changes)}). "
+            f'Start a new run from its weights with model = "{folder / "model"}".'
         )
     if step_of(checkpoints[-1]) > steps or (summary is not None and summary["steps"] > steps):
-        raise ValueError(f"`steps` is {steps}, but the run in {folder.path} is past that already.")
-    return Start(checkpoints[-1], resolved=record["resolved"], changes=changes)
+        raise ValueError(f"`steps` is {steps}, but the run in {folder} is past that already.")
+    return Start(checkpoints[-1], changes=changes)
 
 
-def pinned(config: Config, resolved: Mapping[str, Any]) -> Config:
+def with_resolved_settings(config: Config, earlier: EarlierRun) -> Config:
     """`config` with what `auto` became when the run began, which another machine might not choose."""
-    if not resolved:
+    if earlier.record is None or not earlier.checkpoints:
         return config
+    resolved = earlier.record["resolved"]
     policy = config.policy.model_copy(update={name: resolved[name] for name in ("precision", "layout")})
     update = config.update.model_copy(update={"max_tokens": config.update.max_tokens or resolved["max_tokens"]})
     return config.model_copy(update={"policy": policy, "update": update})

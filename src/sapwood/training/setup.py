@@ -1,53 +1,101 @@
-"""Putting a run's parts together."""
+"""Putting a run's parts together from its settings, and checking that they fit each other."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sapwood.config import Config
 from sapwood.learner import DamagedCheckpoint, Learner
-from sapwood.loading import load_policy
 from sapwood.policies import Policy
 from sapwood.tasks import Task
 from sapwood.tasks.prompts import Prompts
-from sapwood.tasks.recorded import Recorded
-from sapwood.tasks.written import Chats, Pairs
+from sapwood.tasks.rollout_file import EvaluatedRolloutFile, RolloutFile
+from sapwood.tasks.supervised import Chats, Pairs
 from sapwood.training.algorithm import Algorithm
+from sapwood.training.monitor import Monitor, MonitorMemory, RunFacts
+from sapwood.training.objectives import build_estimator, build_loss
+from sapwood.training.schedule import RateSchedule
 
 _TASKS = {"prompts": Prompts, "chats": Chats, "pairs": Pairs}
 
 
-def build_task(config: Config, folder: Path, algorithm: Algorithm) -> Task:
+def build_algorithm(config: Config) -> Algorithm:
+    project = config.project
+    loss = build_loss(
+        config.loss, config.terms, config.correction, max_new_tokens=config.sampling.max_new_tokens, project=project
+    )
+    estimator = build_estimator(config.advantage, project)
+    algorithm = Algorithm(loss, estimator, extra_needs=config.advantage.needs, kl=config.kl, filters=config.filter)
+    if "teacher_log_probs" in algorithm.needs and config.teacher.model is None and config.data.rollouts is None:
+        raise ValueError('`teacher.model` is missing. Name the model to learn from under [teacher]: model = "...".')
+    if algorithm.needs & {"values", "new_values"} and not config.policy.value_head:
+        raise ValueError("This loss or advantage needs a critic. Set `policy.value_head = true`.")
+    return algorithm
+
+
+def build_task(config: Config, folder: Path, compares_groups: bool) -> Task:
     kind = config.project.load(config.task.name or "prompts", "task.name", _TASKS)
     if config.data.rollouts is not None and kind in _TASKS.values():
-        kind = Recorded
+        kind = RolloutFile if config.data.eval is None else EvaluatedRolloutFile
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise ValueError(f"`task.name` must name a subclass of `sapwood.tasks.Task`, not {kind!r:.60}.")
-    if kind.on_policy:
-        algorithm.check_groups()
+    if kind.on_policy and config.sampling.n == 1 and (compares_groups or config.filter.uniform):
+        raise ValueError(
+            f"`sampling.n` is 1, but `{config.algorithm}` compares a prompt's samples with each other, so "
+            "it would learn nothing. Set `sampling.n` to 2 or more, or use the algorithm `reinforce++` or `ppo`."
+        )
     task = kind(config, folder)
-    if isinstance(task, Recorded) and algorithm.compares_groups:
+    if isinstance(task, RolloutFile) and compares_groups:
         task.check_groups()
     return task
 
 
-def frozen_models(config: Config, policy: Policy, has_reference: bool) -> dict[str, Learner]:
+def build_schedule(config: Config) -> RateSchedule:
+    minibatches = min(config.update.minibatches, config.sampling.prompts)  # a group is never split
+    return RateSchedule(config.optim, config.steps, per_step=config.update.epochs * minibatches)
+
+
+def build_learner(config: Config, policy: Policy, schedule: RateSchedule) -> Learner:
+    options = config.optim.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+    return Learner(
+        policy,
+        optimizer=lambda parameters: torch.optim.AdamW(parameters, fused=True, **options),
+        scheduler=schedule.scheduler,
+        max_grad_norm=config.optim.max_grad_norm or None,
+        seed=config.seed,
+        **config.update.learner_options(),
+    )
+
+
+def build_monitor(config: Config, algorithm: Algorithm, memory: MonitorMemory) -> Monitor:
+    facts = RunFacts(
+        steps=config.steps,
+        max_new_tokens=config.sampling.max_new_tokens,
+        learns_from_rewards=algorithm.learns_from_rewards,
+        compares_groups=algorithm.compares_groups,
+        one_optimizer_step=config.update.epochs == config.update.minibatches == 1,
+        reweights=config.correction.reweight is not None,
+    )
+    return Monitor(facts, config.log.ignore, memory)
+
+
+def frozen_models(config: Config, task: Task, policy: Policy, has_reference: bool) -> dict[str, Learner]:
     """The models that only score, by the column that each fills."""
-    policies = {"ref_log_probs": policy.reference()} if has_reference else {}
-    if config.teacher.model is not None:
-        policies["teacher_log_probs"] = _teacher(config, policy)
-    settings = config.update.model_dump(include={"max_tokens", "sequence_parallel"})
-    return {column: Learner(frozen, **settings) for column, frozen in policies.items()}
+    frozen = {}
+    if has_reference:
+        frozen["ref_log_probs"] = Learner(policy.reference(), **config.update.learner_options())
+    if config.teacher.model is not None and task.teacher is not None:
+        _check_vocabulary(task.teacher.policy.tokenizer, policy.tokenizer)
+        frozen["teacher_log_probs"] = task.teacher
+    return frozen
 
 
-def _teacher(config: Config, student: Policy) -> Policy:
-    settings = config.policy.model_dump(include={"precision", "device", "trust_remote_code"})
-    with config.project.model(config.teacher.model, "teacher.model") as source:
-        teacher = load_policy(source, trainable=False, revision=config.teacher.revision, **settings)
-    if teacher.tokenizer is not None and student.tokenizer is not None:
-        theirs = teacher.tokenizer.get_vocab()
-        if any(theirs.get(token) != number for token, number in student.tokenizer.get_vocab().items()):
-            raise ValueError("`teacher.model` has another vocabulary than `model`, so it cannot score its tokens.")
-    return teacher
+def _check_vocabulary(teachers: Any, students: Any) -> None:
+    if teachers is None or students is None:
+        return
+    if not students.get_vocab().items() <= teachers.get_vocab().items():
+        raise ValueError("`teacher.model` has another vocabulary than `model`, so it cannot score its tokens.")
 
 
 def restore(learner: Learner, checkpoint: Path) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""One row of a user's data, and its columns."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.errors import nearest, suggest
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row of data, with every value as it was written."""
+
+    values: dict[str, Any]
+    where: str = "the example"  # the file and line, for messages
+    folder: Path = Path()  # which its images' paths are relative to
+
+
+def column_images(example: Example, column: str | None) -> list[Any]:
+    """The images in `column`. With None, those in `images` or else in `image`."""
+    for name in ("images", "image") if column is None else (column,):
+        if value := example.values.get(name):
+            return value if isinstance(value, list) else [value]
+    return []
+
+
+def columns_of(examples: Iterable[Example]) -> list[str]:
+    return list(dict.fromkeys(name for example in examples for name in example.values))
+
+
+def require_column(example: Example, name: str, why: str = "") -> Any:
+    value = example.values.get(name)
+    if name not in example.values:
+        found = ", ".join(f"`{column!s:.40}`" for column in list(example.values)[:20])
+        hint = f" {suggest(name, map(str, example.values))}" if nearest(name, map(str, example.values)) else ""
+        raise ValueError(f"{example.where}: the column `{name}` is missing; it has {found}.{hint}{why}")
+    if value is None or (isinstance(value, str | list) and not value):
+        raise ValueError(f"{example.where}: `{name}` is empty.")
+    return value
+
+
+def digest(value: Any) -> str:
+    """A short hash of the content. Run folders store it, and it decides which examples are held out."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for part in value if isinstance(value, list) else [value]:
+        hashed.update(json.dumps(part, default=_describe_object, skipkeys=True).encode())
+    return hashed.hexdigest()
+
+
+def _describe_object(item: Any) -> str:
+    """What stands in a digest for a value that JSON cannot hold, such as an image or an array."""
+    data = item.tobytes() if hasattr(item, "tobytes") else item
+    return hashlib.blake2b(data).hexdigest() if isinstance(data, bytes) else type(item).__name__

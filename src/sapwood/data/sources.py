@@ -1,0 +1,70 @@
+"""Examples from whatever a setting names: files, a hub data set, a function or rows from Python."""
+
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.project import Project, is_reference
+from sapwood.data.examples import Example
+from sapwood.data.files import READERS, Rows, numbered
+from sapwood.data.hub import hub_rows
+from sapwood.errors import nearest, user_code
+
+_FILE_NAME = re.compile(r"\S+\.[A-Za-z]{3,7}|.+\.(jsonl|ndjson|json|csv|tsv|parquet)", re.IGNORECASE)
+
+
+def read_examples(
+    source: Any, key: str = "data", *, split: str = "train", subset: str | None = None, project: Project | None = None
+) -> list[Example]:
+    """`key` is the setting that holds `source`, for messages. `split` and `subset` choose within a hub data set.
+
+    Names are looked up in `project`, by default the working directory.
+    """
+    project = project or Project(Path())
+    if isinstance(source, list | tuple) and source and all(map(_names_a_file, source)):
+        examples = []
+        for file in source:
+            examples += read_examples(file, key, split=split, subset=subset, project=project)
+        return examples
+
+    name = f"`{key}`"
+    if is_reference(source) or (callable(source) and not isinstance(source, Iterable)):
+        function = project.load(source, key)
+        with user_code(f"The function named by {name}"):
+            rows = _python_rows(function(), name)
+        return _examples(rows, name, project.folder)
+    if not isinstance(source, str | PathLike):
+        return _examples(_python_rows(source, name), name, project.folder)
+
+    looks_like_a_file = nearest(Path(source).suffix, [*READERS, ".xlsx", ".txt"]) is not None
+    found = project.path(source, key) if looks_like_a_file else project.local_or_hub(source, key)
+    if not (isinstance(found, Path) and found.is_file()):
+        return _examples(hub_rows(str(found), subset, split, key), str(found), project.folder)
+    if found.suffix.lower() not in READERS:
+        raise ValueError(f"{name}: cannot read {found}. Save it as one of {', '.join(READERS)}.")
+    return _examples(READERS[found.suffix.lower()](found), str(found), found.parent)
+
+
+def _examples(rows: Rows, name: str, folder: Path) -> list[Example]:
+    examples = []
+    for where, row in rows:
+        if not isinstance(row, Mapping):
+            raise ValueError(f'{name}, {where}: expected an object such as {{"prompt": "..."}}, not {row!r:.60}.')
+        examples.append(Example(dict(row), f"{name}, {where}", folder))
+    if not examples:
+        raise ValueError(f"{name} holds no rows.")
+    return examples
+
+
+def _names_a_file(item: Any) -> bool:
+    return isinstance(item, PathLike) or (isinstance(item, str) and _FILE_NAME.fullmatch(item) is not None)
+
+
+def _python_rows(source: Any, name: str) -> list[tuple[str, Any]]:
+    if hasattr(source, "iterrows"):  # a pandas DataFrame
+        source = source.to_dict("records")
+    if isinstance(source, Mapping | str) or not isinstance(source, Iterable):
+        raise ValueError(f"{name} must be a file, a hub data set or a list of rows, not a {type(source).__name__}.")
+    return numbered({"prompt": row} if isinstance(row, str | list) else row for row in source)

@@ -1,0 +1,186 @@
+"""Tasks whose replies are already written: demonstrations, and pairs of a better and a worse reply."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sapwood.chat.encoding import MAX_BYTES_PER_TOKEN, Encoder, utf8_size
+from sapwood.chat.messages import Messages, as_messages, check_messages, prompt_of
+from sapwood.config import Config
+from sapwood.data.examples import Example, require_column
+from sapwood.data.splits import read_splits
+from sapwood.distributed import together
+from sapwood.learner import Learner
+from sapwood.policies import Policy
+from sapwood.rollouts import Rollouts
+from sapwood.tasks.base import Draw, Outcome
+from sapwood.tasks.text import EVAL_CHUNK, TextTask, context_length
+
+#: What comes before a reply, and the reply.
+Turn = tuple[str | Messages, str | Messages]
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """What depends on the policy's tokenizer and context: the encoder, and the examples that fit."""
+
+    encoder: Encoder
+    train: list[Example]
+    held_out: list[Example]
+
+
+class Supervised(TextTask):
+    """Trains on replies from the data, and samples nothing."""
+
+    on_policy = False
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        super().__init__(config, folder)
+        self.train, held_out = read_splits(config.data, config.eval, self._first_prompt, config.project)
+        for key, examples in (("data.train", self.train), ("data.eval", held_out)):
+            for example in examples:
+                self.turns(example)  # refuses a malformed one before the model loads
+            self.record_content(key, examples)
+        self.held_out = held_out[: config.eval.limit]
+        if config.reward.functions:
+            self.warnings["unused-reward"] = f"`reward.functions` is not used: `{config.algorithm}` samples nothing."
+        self._prepared = cache(self._prepare)
+
+    def turns(self, example: Example) -> list[Turn]:
+        """One for each row that the example makes."""
+        raise NotImplementedError
+
+    def held_out_value(self, log_probs: list[float], tokens: int) -> float:
+        """An example's `measure`, from the summed log-prob of each of its rows."""
+        raise NotImplementedError
+
+    def load_policy(self) -> Policy:
+        policy = super().load_policy()
+        self._prepared(policy)  # so that a mistake shows before any other model loads
+        return policy
+
+    def collect(self, learner: Learner, draw: Draw) -> Rollouts:
+        prepared = self._prepared(learner.policy)
+        rows = []
+        with together():
+            for group, example in self.pick(prepared.train, draw):
+                rows += [row | {"group": group} for row in self.rows(example, prepared.encoder)]
+        return Rollouts.from_rows(rows)
+
+    def evaluate(self, learner: Learner, step: int) -> list[Outcome]:
+        prepared = self._prepared(learner.policy)
+        outcomes = []
+        for first in range(0, len(prepared.held_out), EVAL_CHUNK):
+            examples = self.share(prepared.held_out[first : first + EVAL_CHUNK])
+            with together():
+                groups = [self.rows(example, prepared.encoder) for example in examples]
+            batch = Rollouts.from_rows(row for rows in groups for row in rows)
+            scores = iter(learner.score(batch).log_probs)
+            for rows in groups:
+                log_probs = [float(next(scores).sum()) for _ in rows]
+                value = self.held_out_value(log_probs, tokens=sum(len(row["response"]) for row in rows))
+                outcomes.append(Outcome(value, prompt=rows[0]["prompt_text"], response=rows[0]["response_text"]))
+        return outcomes
+
+    def rows(self, example: Example, encoder: Encoder) -> list[dict[str, Any]]:
+        rows = []
+        for conversation, prompt_text, reply_text in self._texts(example, encoder):
+            prompt = encoder.prompt(conversation, example, prompt_text)
+            row = {
+                "prompt": prompt.ids,
+                "response": encoder.tokens(reply_text),
+                "media": prompt.media,
+                "prompt_text": encoder.text(prompt.ids),
+                "response_text": reply_text,
+            }
+            rows.append(row)
+        return rows
+
+    def _first_prompt(self, example: Example) -> str | Messages:
+        prompt, _ = self.turns(example)[0]
+        return prompt
+
+    def _texts(self, example: Example, encoder: Encoder) -> list[tuple[str | Messages, str, str]]:
+        """For each turn: the conversation before it, the text that the model is given, and the text to write."""
+        texts = []
+        for before, reply in self.turns(example):
+            conversation = encoder.conversation(before, example)
+            texts.append((conversation, *encoder.reply(conversation, reply, example)))
+        return texts
+
+    def _prepare(self, policy: Policy) -> _Prepared:
+        encoder = self.encoder_for(policy)
+        context = context_length(policy)
+        limit = self.config.data.max_prompt_tokens or context
+
+        def fits(example: Example) -> bool:
+            for conversation, prompt_text, reply_text in self._texts(example, encoder):
+                if utf8_size(reply_text, example) > MAX_BYTES_PER_TOKEN * context:
+                    return False
+                room = context - len(encoder.tokens(reply_text))
+                if not encoder.fits(conversation, example, min(room, limit), prompt_text):
+                    return False
+            return True
+
+        train = self.drop_too_long(self.train, fits, limit, "data.train")
+        held_out = self.drop_too_long(self.held_out, fits, limit, "data.eval")
+        return _Prepared(encoder, train, held_out)
+
+
+def _reply(example: Example, column: str, why: str = "") -> Any:
+    value = require_column(example, column, why)
+    check_messages(value, example, column)
+    return value
+
+
+class Chats(Supervised):
+    """Each assistant turn is a row of its own, as the model would have met it. The tree shares their history."""
+
+    measure = "log-prob per token"
+
+    def turns(self, example: Example) -> list[Turn]:
+        prompt: Any = []
+        if example.values.get("messages") is not None:
+            reply = _reply(example, "messages")
+        else:
+            reply = _reply(example, "completion", " Give `messages`, or `prompt` and `completion`.")
+            prompt = prompt_of(example, self.config.data.prompt)
+        if isinstance(reply, str) and prompt:
+            return [(prompt, reply)]
+        whole = list(as_messages(prompt))
+        turns: list[Turn] = []
+        for message in reply if isinstance(reply, list) else ():
+            if message["role"] == "assistant" and whole:
+                turns.append((list(whole), [message]))
+            whole.append(message)
+        if not turns:
+            raise ValueError(f"{example.where}: there is no `assistant` message, after a prompt, to learn from.")
+        return turns
+
+    def held_out_value(self, log_probs: list[float], tokens: int) -> float:
+        return sum(log_probs) / max(1, tokens)
+
+
+class Pairs(Supervised):
+    """Each example gives two rows of one group: its `chosen` and its `rejected` reply."""
+
+    measure = "share of pairs with the chosen reply likelier"
+
+    def turns(self, example: Example) -> list[Turn]:
+        chosen, rejected = _reply(example, "chosen"), _reply(example, "rejected")
+        if isinstance(chosen, list) and isinstance(rejected, list) and chosen[:-1] and chosen[:-1] == rejected[:-1]:
+            return [(chosen[:-1], chosen[-1:]), (rejected[:-1], rejected[-1:])]  # each holds the prompt too
+        prompt = prompt_of(example, self.config.data.prompt)
+        if any(isinstance(reply, list) and len(reply) > 1 for reply in (chosen, rejected)):
+            raise ValueError(f"{example.where}: `chosen` and `rejected` may differ only in their last message.")
+        if isinstance(chosen, list):
+            prompt = as_messages(prompt)
+        return [(prompt, chosen), (prompt, rejected)]
+
+    def rows(self, example: Example, encoder: Encoder) -> list[dict[str, Any]]:
+        chosen, rejected = super().rows(example, encoder)
+        return [chosen | {"chosen": True}, rejected | {"chosen": False}]
+
+    def held_out_value(self, log_probs: list[float], tokens: int) -> float:
+        return float(log_probs[0] > log_probs[1])

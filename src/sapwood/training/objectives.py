@@ -1,0 +1,54 @@
+"""The loss and the advantage estimator that the settings name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sapwood import advantages, correction, losses
+from sapwood.config.project import Project, check_options, construct
+from sapwood.config.schema import Advantage, Choice, Correction, Weighted
+from sapwood.rollouts import Rollouts
+
+Estimator = Callable[[Rollouts], Rollouts]
+
+_CORRECTIONS = {"reweight": correction.Reweight, "reject": correction.Reject}
+
+
+def build_loss(
+    main: Choice, terms: dict[str, Weighted], corrections: Correction, *, max_new_tokens: int, project: Project
+) -> losses.Loss:
+    """The `[loss]`, with its `[correction]`, plus each of the weighted `[terms]`."""
+
+    def build(name: Any, options: dict[str, Any], key: str) -> losses.Loss:
+        found = project.load(name, f"{key}.name", losses.NAMED)
+        if options.get("aggregate") == "seq-mean-token-sum-norm":
+            options.setdefault("norm_length", max_new_tokens)
+        if isinstance(found, losses.Loss) and options:
+            raise ValueError(f"`{key}.name` is a finished loss, so it cannot take {', '.join(options)}.")
+        loss = construct(found, options, key) if callable(found) else found
+        if not isinstance(loss, losses.Loss):
+            raise ValueError(f"`{key}.name` must give a loss, such as a subclass of `losses.Term`, not {loss!r:.60}.")
+        return loss
+
+    given = corrections.model_dump(exclude_none=True)
+    rules = [construct(_CORRECTIONS[name], options, f"correction.{name}") for name, options in given.items()]
+    total = build(main.name, main.options | ({"correction": rules} if rules else {}), "loss")
+    for name, term in terms.items():
+        loss = build(name if term.name is None else term.name, term.options, f"terms.{name}")
+        if term.weight:
+            total = total + term.weight * loss
+    return total
+
+
+def build_estimator(choice: Advantage, project: Project) -> Estimator | None:
+    """The `[advantage]` with its options, or None if the algorithm has none."""
+    if choice.name is None:
+        return None
+    function = project.load(choice.name, "advantage.name", advantages.NAMED)
+    if not callable(function):
+        raise ValueError(f"`advantage.name` must be a function from Rollouts to Rollouts, not {function!r:.60}.")
+    check_options(function, choice.options, "advantage", given=1)
+    if function in advantages.NAMED.values():
+        # sapwood's own estimators take an empty batch, so bad values can be refused now.
+        construct(partial(function, Rollouts()), choice.options, "advantage")
+    return partial(function, **choice.options)

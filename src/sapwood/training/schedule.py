@@ -1,0 +1,49 @@
+"""The learning rate over a run."""
+
+import math
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from sapwood.config.schema import Optim
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+class RateSchedule:
+    """Warms the rate up and decays it over `steps` training steps, each planned as `per_step` optimiser steps.
+
+    Each training step has its own stretch of the curve, along which its optimiser steps move. Filters, refills and
+    skipped steps change how many it really takes: it then stops short, or stays at the end of its stretch.
+    """
+
+    def __init__(self, settings: Optim, steps: int, per_step: int) -> None:
+        self._decay = _DECAYS[settings.schedule]
+        self._per_step = per_step
+        self._warmup = settings.warmup_steps * per_step
+        self._total = steps * per_step
+        self._end_of_stretch = per_step - 1
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        # A checkpoint names its scheduler's class, and opens only with the same.
+        return LambdaLR(optimizer, lambda position: self._factor(min(position, self._end_of_stretch)))
+
+    def begin_step(self, scheduler: LRScheduler, steps_done: int) -> None:
+        """Moves `scheduler` to the start of the next training step, wherever the last one or a checkpoint left it."""
+        start = steps_done * self._per_step
+        self._end_of_stretch = start + self._per_step - 1
+        scheduler.last_epoch = start
+        for group, full_rate in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
+            group["lr"] = full_rate * self._factor(start)
+
+    def _factor(self, position: int) -> float:
+        """The share of `optim.lr` after `position` planned optimiser steps."""
+        if position < self._warmup:
+            return (position + 1) / self._warmup
+        progress = (position - self._warmup) / max(1, self._total - self._warmup)
+        return self._decay(min(1.0, progress))

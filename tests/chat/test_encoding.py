@@ -1,0 +1,21 @@
+import copy
+
+from sapwood.chat.encoding import Encoder
+from sapwood.config.schema import Data
+from sapwood.data.examples import Example
+from tests.support.trainer import tiny_tokenizer
+
+
+def test_an_encoder_needs_only_a_tokenizer():
+    encoder, example = Encoder(tiny_tokenizer()), Example({})
+    question = [{"role": "user", "content": "hi"}]
+    assert tiny_tokenizer().decode(encoder.prompt(question, example).ids) == "<s>u:hi</s>\n<s>a:"
+    assert encoder.reply(question, "yes", example) == ("<s>u:hi</s>\n<s>a:", "yes</s>")
+    assert encoder.text(encoder.tokens("yes</s>")) == "yes"
+
+
+def test_an_encoder_follows_the_data_section(tmp_path):
+    (template := tmp_path / "template.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    settings = Data(system="Be kind", prefill="So", chat_template=str(template))
+    encoder, example = Encoder(copy.deepcopy(tiny_tokenizer()), settings), Example({})
+    assert encoder.text(encoder.prompt(encoder.conversation("hi", example), example).ids) == "[Be kind][hi]So"

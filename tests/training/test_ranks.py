@@ -1,0 +1,83 @@
+"""The trainer on two real ranks."""
+
+from unittest import mock
+
+import pytest
+
+import sapwood as sw
+from sapwood.distributed import all_gather, rank
+from sapwood.training import Run
+from tests.support.ranks import on_ranks
+from tests.support.trainer import Scripted, save_chat_model, train
+
+
+def with_frozen_models(folder, settings):
+    """How each learner's policy is sharded, and the run's metrics."""
+    learners, make = [], sw.Learner.__init__
+
+    def recording(self, *arguments, **options):
+        make(self, *arguments, **options)
+        learners.append(self)
+
+    models = {"model": folder / "model", "teacher": folder / "teacher", "kl.coefficient": 0.1}
+    with mock.patch.object(sw.Learner, "__init__", recording):
+        run = train(folder / "run", algorithm="distill", overwrite=True, **models | settings)
+    shardings = [learner.policy.sharding for learner in learners]
+    return [(sharding.ranks, sharding.offload) for sharding in shardings], run.metrics
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora.r": 2}])
+def test_mesh_and_offload_reach_the_reference_and_the_teacher(lora, tmp_path):
+    save_chat_model(tmp_path / "model")
+    save_chat_model(tmp_path / "teacher", seed=1)
+    (_, plain), _ = on_ranks(2, with_frozen_models, tmp_path, lora)
+    placed = {"update.mesh": (2, 1), "update.offload": True}
+    (shardings, metrics), _ = on_ranks(2, with_frozen_models, tmp_path, lora | placed)
+    assert shardings == [([[0], [1]], True)] * 3
+    for name in ("teacher/kl", "kl/mean", "grad_norm"):
+        assert [line[name] for line in metrics] == pytest.approx([line[name] for line in plain], rel=1e-3, abs=1e-7)
+
+
+class Collective(Scripted):
+    """Hangs or fails unless every rank makes every call."""
+
+    def sample(self, prompts, *, n, **settings):
+        assert all_gather(("sample", n)) == [("sample", n)] * 2
+        return super().sample(prompts, n=n, **settings)
+
+
+def uneven_episodes(folder, own_sampler, fails):
+    def environment(messages):
+        if fails and rank() == 0:
+            raise RuntimeError("the game is down")
+        return "again" if rank() == 1 else None
+
+    sampler = Collective(lambda text, number: "z" * (number + 1)) if own_sampler else None
+    try:
+        run = train(folder, steps=1, sampler=sampler, environment={"function": environment, "max_turns": 3})
+    except ValueError as error:
+        return str(error)
+    return run.metrics[0]["sample/turns"]
+
+
+@pytest.mark.parametrize("own_sampler", [False, True])
+def test_ranks_take_unequal_numbers_of_turns_and_fail_together(own_sampler, tmp_path):
+    errors = on_ranks(2, uneven_episodes, tmp_path / "failed", own_sampler, True)
+    assert all("the game is down" in error for error in errors)
+    assert on_ranks(2, uneven_episodes, tmp_path / "run", own_sampler, False) == [(1 + 3) / 2] * 2
+
+
+def failing_unannounced(folder):
+    def alone(batch):
+        if Run(folder).metrics:
+            raise ValueError("only here")  # on both ranks, but neither can know that of the other
+        return sw.advantages.grpo(batch)
+
+    with pytest.raises(ValueError, match="only here"):
+        train(folder, advantage=alone)
+
+
+def test_an_error_that_other_ranks_may_not_share_starts_no_save(tmp_path):
+    on_ranks(2, failing_unannounced, tmp_path)
+    assert len(Run(tmp_path).metrics) == 1
+    assert not (tmp_path / "checkpoints").exists()
