@@ -31,7 +31,7 @@ def run_tests(device: torch.device, tiny: bool) -> bool:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {}
     command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider", "--confcutdir", str(folder)]
-    command += ["-k", "num_4"] if tiny else []
+    command += ["-k", "a_logit_of_minus_infinity"] if tiny else []
     # Most of their time goes to compiling, so on a GPU with room for it the files run side by side.
     roomy = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > 60 << 30
     targets = sorted(folder.glob("test_*.py")) if roomy else [folder]
@@ -54,7 +54,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peak-tflops", type=float, help="the card's dense bf16 peak, if it is not a known one")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    arguments, began = parser.parse_args(), time.perf_counter()
+    arguments = parser.parse_args()
+    began = time.perf_counter()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. `--device cpu --tiny` tries this program without one.")
     device = torch.device(arguments.device, 0) if arguments.device == "cuda" else torch.device("cpu")
@@ -62,13 +63,13 @@ def main() -> None:
 
     from gpu_measures import Bench
 
-    from sapwood.kernels import gpu
+    from sapwood.kernels.dispatch import failed_checks
 
     bench = Bench(device, arguments.tiny, arguments.peak_tflops)
     for part in PARTS[1:]:
         if part in arguments.only:
             getattr(bench, part)()
-    faults += bench.faults + [f"{key} failed its check." for key, kernel in gpu.verdicts.items() if kernel is None]
+    faults += bench.faults + [f"{key} failed its check." for key in failed_checks()]
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=1))
     print(f"\n{time.perf_counter() - began:.0f} s in all.")

@@ -28,6 +28,7 @@ from sapwood.kernels.gpu import layers
 from sapwood.kernels.gpu.attention import triton_attention
 from sapwood.kernels.gpu.softmax import TritonSoftmax
 from sapwood.kernels.gpu.tiles import choose_tiles
+from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask
 
@@ -62,8 +63,8 @@ def attention(architecture: int, dtype: torch.dtype, width: int, options: bool) 
     size = 4500  # enough for blocks of keys to be shared
     inputs = [torch.empty(size, heads, width, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
     mask = RangeMask(np.arange(size), np.full(size, size), np.arange(size))
-    settings = {"window": size, "soft_cap": 30.0, "sinks": torch.zeros(4)} if options else {}
-    output = triton_attention(*inputs, mask, scale=1.0, dtype=dtype, tiles=tiles, **settings)
+    settings = AttentionSettings(1.0, size, 30.0, torch.zeros(4)) if options else AttentionSettings(1.0)
+    output = triton_attention(*inputs, mask, settings, dtype=dtype, tiles=tiles)
     output.backward(output)
 
 
@@ -100,7 +101,8 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16", "fp32"])
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 128, 256, 512], help="of an attention head")
     parser.add_argument("--options", action="store_true", help="with a window, sinks, a bias and soft caps")
-    arguments, failed = parser.parse_args(), False
+    arguments = parser.parse_args()
+    failed = False
     print(f"Triton {triton.__version__}\ntarget  dtype  width  kernel            shared KiB  registers  spilled bytes")
     for architecture in arguments.architectures:
         for name in arguments.dtypes:
@@ -111,7 +113,8 @@ def main() -> None:
                     else:
                         attention(architecture, DTYPES[name], width, arguments.options)
                 for binary in binaries:
-                    (used, spilled), found = registers(binary), list(faults(binary, architecture, DTYPES[name]))
+                    used, spilled = registers(binary)
+                    found = list(faults(binary, architecture, DTYPES[name]))
                     print(
                         f"sm_{architecture:<4} {name}   {width or '':>5}  {binary.name:17}",
                         f"{binary.metadata.shared / 1024:10.1f} {used:10} {spilled:14}",

@@ -54,7 +54,7 @@ def scores_from_hidden(
 ) -> TokenScores:
     """The same from hidden states and the head's weight, without ever holding all the logits.
 
-    The product runs in `hidden`'s dtype. Then come the bias, the scale, the soft cap and the temperature.
+    The matrix multiplication runs in `hidden`'s dtype. Then come the bias, the scale, the soft cap and the temperature.
     """
     if weight.ndim != 2 or weight.shape[1:] != hidden.shape[-1:]:
         raise ValueError(f"`weight` must be [vocabulary, {hidden.shape[-1]}], not {list(weight.shape)}.")
@@ -77,14 +77,19 @@ def _scores(
 ) -> TokenScores:
     _check_shape(name, states, (*labels.shape, states.shape[-1]))
     check_range(1, optional=True, chunk_tokens=chunk_tokens)
-    places, ids = _scored_labels(labels, mask, states.shape[-1] if head.weight is None else len(head.weight))
-    heats = _temperatures(temperature, labels, places)
+    vocabulary = states.shape[-1] if head.weight is None else len(head.weight)
+    places, ids = _scored_labels(labels, mask, vocabulary)
+    temperatures = _temperatures(temperature, labels, places)
     index = torch.from_numpy(places).to(states.device)
-    states, sources = states.reshape(labels.numel(), states.shape[-1]), places
+    states = states.reshape(labels.numel(), states.shape[-1])
+    sources = places
     # Picking out the scored logits would copy most of them. It is only worth that to keep junk out of a gradient.
     if len(places) < len(states) and (head.weight is not None or not states.detach().amax(-1).isfinite().all()):
-        states, sources, heats = states[index], np.arange(len(places)), heats[places]
-    scores = head_scores(states, head, Targets(sources, ids, heats), ["entropy"] * entropy, chunk_tokens)
+        states = states[index]
+        sources = np.arange(len(places))
+        temperatures = temperatures[places]
+    wanted = ["entropy"] if entropy else []
+    scores = head_scores(states, head, Targets(sources, ids, temperatures), wanted, chunk_tokens)
     whole = {key: x.new_zeros(labels.numel()).index_copy(0, index, x).view(labels.shape) for key, x in scores.items()}
     return TokenScores(whole["log_probs"], whole.get("entropy"))
 
@@ -106,11 +111,11 @@ def _temperatures(temperature: float | Tensor, labels: Tensor, places: np.ndarra
     given = torch.as_tensor(temperature, dtype=torch.float64).detach().cpu()
     if given.ndim:
         _check_shape("temperature", given, labels.shape)
-    heats = np.ones(labels.numel())
-    heats[places] = given.expand(labels.shape).numpy().reshape(-1)[places]
-    if (bad := ~((heats > 0) & (heats < math.inf))).any():
-        raise ValueError(f"`temperature` must be positive and finite, not {heats[bad][0]}.")
-    return heats
+    temperatures = np.ones(labels.numel())
+    temperatures[places] = given.expand(labels.shape).numpy().reshape(-1)[places]
+    if (bad := ~((temperatures > 0) & (temperatures < math.inf))).any():
+        raise ValueError(f"`temperature` must be positive and finite, not {temperatures[bad][0]}.")
+    return temperatures
 
 
 def _check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

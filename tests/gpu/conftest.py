@@ -1,6 +1,6 @@
 """These tests run on a GPU if there is one, and otherwise on the CPU, through Triton's interpreter.
 
-They need only torch, Triton, transformers and pytest, so they import nothing from the folder above.
+They need only torch, Triton, transformers and pytest, so they import nothing from the other tests.
 """
 
 import os
@@ -13,7 +13,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from sapwood.kernels import gpu
+from sapwood.kernels import dispatch, gpu
 from sapwood.kernels.gpu.tiles import Tile, Tiles
 
 
@@ -49,15 +49,16 @@ def device(request, monkeypatch):
     # The interpreter is numpy, which would warn of each overflow in a place that a mask then hides.
     with np.errstate(all="ignore"):
         yield device
-    assert not [key for key, kernel in gpu.verdicts.items() if kernel is None]
+    assert not dispatch.failed_checks()
 
 
 @pytest.fixture
 def untried(device, monkeypatch):
     """The verdicts of a process in which no kernel has been used yet. Here a kernel may fail."""
     with monkeypatch.context() as patch:
-        patch.setattr(gpu, "verdicts", {})
-        yield gpu.verdicts
+        patch.setattr(dispatch, "verdicts", {})
+        patch.setattr("sapwood.kernels.cpu.library.library", lambda: None)  # a GPU runs none of that code
+        yield dispatch.verdicts
 
 
 def _teach_the_interpreter_bf16(monkeypatch):

@@ -14,6 +14,7 @@ from sapwood.kernels.attention import range_attention
 from sapwood.kernels.gpu import schedule
 from sapwood.kernels.gpu.attention import triton_attention
 from sapwood.kernels.gpu.tiles import Tile, Tiles, choose_tiles
+from sapwood.kernels.portable.attention import AttentionSettings
 
 SMALL = Tiles(Tile(32, 16, 4, 3), Tile(16, 32, 4, 3), Tile(16, 32, 4, 3))
 GROUP = tree_mask([(70, None), (1, 0), (33, 0), (16, 2), (5, 2), (9, None)], held=21)
@@ -27,6 +28,10 @@ def dense_attention(query, key, value, mask, scale, window=None, soft_cap=None, 
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1)
     return torch.einsum("hnm,mhd->nhd", scores.softmax(-1)[..., : len(key)], value)
+
+
+def tiled_attention(query, key, value, mask, dtype, tiles, **settings):
+    return triton_attention(query, key, value, mask, AttentionSettings(**settings), dtype=dtype, tiles=tiles)
 
 
 def draw(mask, dtype, heads=(2, 1), widths=(16, 16)):
@@ -49,7 +54,7 @@ def assert_exact(device, mask, dtype=torch.float32, tiles=SMALL, sinks=None, sha
     inputs, upstream = draw(mask, dtype, **shape or {})
     inputs |= {} if sinks is None else {"sinks": torch.tensor(sinks)}
     settings = {"mask": mask, "scale": inputs["key"].shape[2] ** -0.5} | settings
-    got = results(partial(triton_attention, dtype=dtype, tiles=tiles), inputs, upstream, device, **settings)
+    got = results(partial(tiled_attention, dtype=dtype, tiles=tiles), inputs, upstream, device, **settings)
     want = results(dense_attention, inputs, upstream, torch.float64, **settings)
     assert got["output"].dtype == dtype
     for name in want:
@@ -117,7 +122,7 @@ def test_under_autocast_fp32_queries_and_keys_meet_bf16_values(device):
 def test_tensors_that_do_not_fit_the_mask_are_refused(device):
     inputs, _ = draw(tree_mask([(5, None)]), torch.float32)
     with pytest.raises(ValueError, match="a mask of 113 queries and 134 keys"):
-        triton_attention(*(x.to(device) for x in inputs.values()), GROUP, scale=1.0, dtype=torch.float32, tiles=SMALL)
+        tiled_attention(*(x.to(device) for x in inputs.values()), GROUP, scale=1.0, dtype=torch.float32, tiles=SMALL)
 
 
 def test_a_real_size_twice_gives_the_same_bits(device, cuda):

@@ -11,9 +11,11 @@ from tests.gpu.support import TOLERANCE, error, tree_mask
 pytest.importorskip("triton")
 
 from sapwood.kernels import gpu
-from sapwood.kernels.attention import portable_attention, range_attention
+from sapwood.kernels.attention import range_attention
 from sapwood.kernels.gpu import attention, layers, schedule, softmax
+from sapwood.kernels.portable.attention import AttentionSettings, portable_attention
 from sapwood.kernels.softmax import Shaping
+from sapwood.kernels.table import ATTENTION, SOFTMAX, SWIGLU
 
 MASK = tree_mask([(9, None), (4, 0), (3, 0)])
 
@@ -23,10 +25,22 @@ def attend(device, kernel=range_attention, **settings):
     return kernel(*inputs.to(device), MASK, scale=0.25, **settings).cpu().double()
 
 
+def portable(query, key, value, mask, **settings):
+    return portable_attention(query, key, value, mask, AttentionSettings(**settings))
+
+
+def softmax_kernel(device, vocabulary=50):
+    return SOFTMAX.fast_kernel(torch.zeros(2, vocabulary, device=device), Shaping())
+
+
+def swiglu_kernel(device):
+    return SWIGLU.fast_kernel(*torch.zeros(2, 2, 50, device=device))
+
+
 def assert_takes_over(device, cause):
-    with pytest.warns(RuntimeWarning, match=f"triton_attention.*portable path takes over.*{cause}"):
+    with pytest.warns(RuntimeWarning, match=f"GPU kernel for attention.*portable path takes over.*{cause}"):
         got = attend(device)
-    assert error(got, attend("cpu", portable_attention)) <= TOLERANCE[torch.float32]
+    assert error(got, attend("cpu", portable)) <= TOLERANCE[torch.float32]
     with warnings.catch_warnings(action="error"):
         attend(device)
 
@@ -38,8 +52,8 @@ def test_a_schedule_that_drops_a_tile(device, untried, monkeypatch):
 
 
 def test_a_wrong_gradient(device, untried, monkeypatch):
-    def kernel(query, key, value, mask, dtype, tiles, **settings):
-        return portable_attention(query, key + 0.001 * (key - key.detach()), value, mask, **settings)
+    def kernel(query, key, value, mask, settings, dtype, tiles):
+        return portable_attention(query, key + 0.001 * (key - key.detach()), value, mask, settings)
 
     monkeypatch.setattr(attention, "triton_attention", kernel)
     assert_takes_over(device, "gradient of `key` is off")
@@ -53,15 +67,15 @@ def test_no_triton(device, untried, monkeypatch):
 
 def test_a_softmax_that_ignores_the_temperature(device, untried, monkeypatch):
     kernel = softmax.TritonSoftmax
-    monkeypatch.setattr(softmax, "TritonSoftmax", lambda raw, shaping, heat, *more: kernel(raw, shaping, None, *more))
+    monkeypatch.setattr(softmax, "TritonSoftmax", lambda raw, shaping, _, *more: kernel(raw, shaping, None, *more))
     with pytest.warns(RuntimeWarning, match="log_probs is off"):
-        assert gpu.softmax_for(torch.zeros(2, 50, device=device), Shaping()) is None
+        assert softmax_kernel(device) is None
 
 
 def test_a_kernel_that_gives_nan(device, untried, monkeypatch):
     monkeypatch.setattr(layers, "swiglu", lambda gates, ups: gates * ups * torch.nan)
     with pytest.warns(RuntimeWarning, match="off by nan"):
-        assert gpu.swiglu_for(torch.zeros(2, 50, device=device)) is None
+        assert swiglu_kernel(device) is None
 
 
 def test_running_out_of_memory_is_no_verdict(device, untried, monkeypatch):
@@ -70,7 +84,7 @@ def test_running_out_of_memory_is_no_verdict(device, untried, monkeypatch):
 
     monkeypatch.setattr(layers, "swiglu", kernel)
     with pytest.raises(torch.OutOfMemoryError):
-        gpu.swiglu_for(torch.zeros(2, 50, device=device))
+        swiglu_kernel(device)
     assert not untried
 
 
@@ -79,7 +93,7 @@ def test_the_check_needs_no_gradients_and_draws_no_random_numbers(device, untrie
     state = torch.get_rng_state()
     with mode(), torch.autocast(device.type, torch.bfloat16):
         attend(device, window=3, soft_cap=5.0, sinks=torch.zeros(1, device=device))
-        assert gpu.softmax_for(torch.zeros(2, 151_936 if device.type == "cuda" else 50, device=device), Shaping())
+        assert softmax_kernel(device, 151_936 if device.type == "cuda" else 50)
         assert torch.is_autocast_enabled(device.type) and not torch.is_grad_enabled()
     assert len(untried) == 2 and all(untried.values())
     assert torch.equal(state, torch.get_rng_state())
@@ -88,7 +102,7 @@ def test_the_check_needs_no_gradients_and_draws_no_random_numbers(device, untrie
 def test_what_the_kernels_are_not_for(device, untried, monkeypatch):
     def kernel_for(width, dtype):
         x = torch.zeros(4, 1, width, dtype=dtype, device=device)
-        return gpu.attention_for(x, x, x, {"scale": 1.0}, portable_attention)
+        return ATTENTION.fast_kernel(x, x, x, MASK, AttentionSettings(1.0))
 
     monkeypatch.setattr(gpu, "choose_tiles", gpu.tiles.choose_tiles)
     assert kernel_for(16, torch.float64) is None

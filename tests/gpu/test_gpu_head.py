@@ -61,19 +61,19 @@ def test_scores_and_gradient(device, precision, vocabulary, shaped):
 
 
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min])
-def test_num_4_a_logit_of_minus_infinity(device, hidden):
+def test_a_logit_of_minus_infinity_leaves_results_finite(device, hidden):
     softmax = one_row(device, [0, 0, hidden], 0, temperature=0.5)
     assert [x.item() for x in softmax.scores.values()] == pytest.approx([-math.log(2), math.log(2), 0.5])
     assert softmax.gradient(*torch.ones(2, 1, device=device))[0].tolist() == pytest.approx([1, -1, 0])
 
 
-def test_num_5_the_temperature_applies_in_fp32(device):
+def test_the_temperature_applies_in_fp32(device):
     softmax = one_row(device, [20, 19.875, 15], 1, torch.bfloat16, temperature=0.7)
     assert softmax.scores["log_probs"].item() == pytest.approx(-0.7868, abs=5e-5)
 
 
 @pytest.mark.parametrize(("temperature", "want"), [(1.0, -6.0753), (2.0, -3.0834)])
-def test_model_1_the_cap_comes_before_the_temperature(device, temperature, want):
+def test_the_cap_comes_before_the_temperature(device, temperature, want):
     softmax = one_row(device, [60, 30], 1, temperature=temperature, soft_cap=30)
     assert softmax.scores["log_probs"].item() == pytest.approx(want, abs=5e-5)
 
@@ -109,7 +109,7 @@ def test_the_chunked_head(device, at_once):
     assert max(error(got[name].grad, want[name].grad) for name in want) <= TOLERANCE[torch.float32]
 
 
-def test_num_7_half_precision_products_add_up_in_fp32(device):
+def test_half_precision_products_add_up_in_fp32(device):
     total, one = torch.zeros(1, 1, device=device), torch.ones(1, 1, dtype=torch.bfloat16, device=device)
     for _ in range(1024):
         add_product(total, one, one)
@@ -126,7 +126,7 @@ def test_a_product_is_added_without_a_temporary(device, cuda):
     assert error(total[:64], 2 * (a[:64].double() @ a.double().T).cpu()) <= TOLERANCE[torch.float32]
 
 
-def test_num_9_a_row_beyond_2_to_the_31_elements(device):
+def test_a_row_beyond_2_to_the_31_elements(device):
     # On a CPU only the rows' own pages are ever touched.
     stride, vocabulary = 2**30 + 16, 300
     raw = torch.empty(2 * stride + vocabulary, dtype=torch.bfloat16, device=device)
@@ -138,7 +138,7 @@ def test_num_9_a_row_beyond_2_to_the_31_elements(device):
     assert torch.equal(together.gradient(upstream, None)[2:], alone.gradient(upstream[2:], None))
 
 
-def test_num_9_one_chunk_of_14136_tokens(device, cuda):
+def test_one_chunk_of_14136_tokens(device, cuda):
     tokens, vocabulary = 14_136, 151_936
     # Small whole numbers make exact logits, in whatever order a product adds them up.
     hidden, weight = (torch.randint(-1, 2, (n, 16), device=cuda).bfloat16() for n in (tokens, vocabulary))

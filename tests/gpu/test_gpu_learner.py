@@ -39,8 +39,8 @@ def test_first_use_inside_checkpointing_with_a_held_prefix(device, untried):
     assert learner.policy.plan(batch, batch.scored_counts.nonzero()[0], 28, hold=True)[0].children
     untried.clear()
     assert_exact(learner, model, batch, sw.losses.GSPO(clip_low=0.5, clip_high=0.5))
-    used = {name.split(".")[1] for (name, *_), kernel in untried.items() if kernel}
-    assert used == {"triton_attention", "TritonSoftmax", "rms_norm", "swiglu", "rotate"}
+    used = {name for (name, back_end, *_), kernel in untried.items() if kernel and back_end == "GPU"}
+    assert used == {"attention", "softmax", "rms_norm", "swiglu", "rotate"}
     assert all(untried.values())
 
 
@@ -101,5 +101,5 @@ def test_fsdp2_on_one_rank_in_bf16(device, one_rank):
 
 
 def test_importing_the_kernels_does_not_import_triton():
-    program = "import sys, sapwood.kernels.attention, sapwood.kernels.head; sys.exit('triton' in sys.modules)"
+    program = "import sys; from sapwood.kernels import attention, head, layers; sys.exit('triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

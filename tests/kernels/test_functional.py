@@ -50,7 +50,7 @@ def test_scores_from_hidden(chunk_tokens):
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, -math.inf])
-def test_mask_1_junk_logits_and_labels_under_the_mask(junk):
+def test_junk_logits_and_labels_under_the_mask(junk):
     (logits,) = leaves((2, 4, 11))
     fast = scores_from_logits(logits.where(MASK[..., None], junk), LABELS.where(MASK, 999), mask=MASK, entropy=True)
     assert_same(fast, plain(logits, torch.tensor(1.0)), [logits])
@@ -82,7 +82,7 @@ def test_half_precision_logits_are_widened_before_the_temperature():
         ({"temperature": torch.ones(4)}, "`temperature` has shape"),
     ],
 )
-def test_mask_8_bad_input_is_named(keywords, cause):
+def test_bad_input_is_named(keywords, cause):
     with pytest.raises(ValueError, match=cause):
         scores_from_logits(torch.zeros(2, 4, 11), **{"labels": LABELS} | keywords)
 

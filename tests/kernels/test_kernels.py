@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood as sw
-from sapwood.kernels import products
-from sapwood.kernels.attention import portable_attention
-from sapwood.kernels.cpu import library
+from sapwood.kernels import dispatch
+from sapwood.kernels.cpu import library, products
 from sapwood.kernels.cpu.attention import cpu_attention
 from sapwood.kernels.head import Head, Targets, head_loss, head_scores
+from sapwood.kernels.portable.attention import AttentionSettings, portable_attention
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask, plan_passes
 from tests.support.models import assert_matches_reference, random_rows, tiny_learner, tiny_model
@@ -40,7 +40,8 @@ def random_mask(seed, kind):
     return RangeMask(work.mask.start, work.mask.end, work.mask.depth, len(stem) - 1)
 
 
-def plain_attention(query, key, value, mask, scale, window, soft_cap, sinks):
+def plain_attention(query, key, value, mask, settings):
+    scale, window, soft_cap, sinks = settings.scale, settings.window, settings.soft_cap, settings.sinks
     i, depth = np.arange(mask.first_query, len(key))[:, None], mask.depth
     visible = (mask.start <= i) & (i < mask.end) & (depth[i] - depth < (window or math.inf))
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
@@ -81,7 +82,7 @@ def attention_beside_plain(kernel, dtype, seed, kind, shape, window, soft_cap, w
     def run(function, dtype):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
         sinks = leaves[3] if with_sinks else None
-        output = function(*leaves[:3], mask, scale=0.3, window=window, soft_cap=soft_cap, sinks=sinks)
+        output = function(*leaves[:3], mask, AttentionSettings(0.3, window, soft_cap, sinks))
         return [x.double() for x in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype)))]
 
     want, before = run(plain_attention, torch.float64), torch.get_num_threads()
@@ -121,7 +122,7 @@ def test_huge_scores_in_a_tile_with_spare_lanes_stay_finite(dtype):
     for score in np.arange(85, 95, 0.5):  # around where exp overflows
         query, key, value = (torch.ones(67, 1, 4, dtype=dtype) for _ in range(3))
         query[-1] = score
-        cpu_attention(query, key, value.requires_grad_(), mask, scale=0.25)[-1].sum().backward()
+        cpu_attention(query, key, value.requires_grad_(), mask, AttentionSettings(0.25))[-1].sum().backward()
         torch.testing.assert_close(value.grad, torch.full_like(value, 1 / 67), rtol=2**-7, atol=0)
 
 
@@ -164,7 +165,7 @@ def one_target_each(ids, temperature=1.0):
 
 
 @pytest.mark.parametrize("impossible", [1, 40])
-def test_num_4_impossible_tokens_leave_entropy_and_gradients_finite(kernels, impossible):
+def test_impossible_tokens_leave_entropy_and_gradients_finite(kernels, impossible):
     logits = torch.tensor([[0, 0] + [-math.inf] * impossible], requires_grad=True)
     scores = head_scores(logits, Head(), one_target_each([0]), ["entropy"])
     assert [scores["entropy"].item(), scores["log_probs"].item()] == pytest.approx([math.log(2), -math.log(2)])
@@ -173,21 +174,21 @@ def test_num_4_impossible_tokens_leave_entropy_and_gradients_finite(kernels, imp
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_num_5_temperature_applies_after_the_upcast(kernels, dtype):
+def test_temperature_applies_after_the_upcast(kernels, dtype):
     logits = torch.tensor([[20, 19.875, 15]], dtype=dtype)
     assert head_scores(logits, Head(), one_target_each([1], 0.7))["log_probs"].item() == pytest.approx(
         -0.7868, abs=5e-5
     )
 
 
-def test_num_7_chunks_add_up_in_fp32(kernels):
+def test_chunks_add_up_in_fp32(kernels):
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     hidden = torch.full((1024, 1), 2.0, dtype=torch.bfloat16)
     head_scores(hidden, Head(weight), one_target_each([0] * 1024), chunk_tokens=1)["log_probs"].sum().backward()
     assert weight.grad.tolist() == [[1024], [-1024]]
 
 
-def test_num_8_each_token_has_its_own_upstream_gradient(kernels):
+def test_each_token_has_its_own_upstream_gradient(kernels):
     weight = torch.zeros(2, 1, requires_grad=True)
     head_scores(torch.ones(2, 1), Head(weight), one_target_each([0, 0]))["log_probs"].backward(torch.tensor([0.0, 2.0]))
     assert weight.grad.tolist() == [[1], [-1]]
@@ -219,13 +220,6 @@ def test_head_memory_does_not_grow_with_tokens():
     assert largest_allocation(64) == largest_allocation(640) == 32 * 5000 * 4
 
 
-def test_without_a_compiler_there_is_one_warning_and_no_library(monkeypatch, caplog, tmp_path):
-    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    monkeypatch.delenv("SAPWOOD_CPU_KERNELS", raising=False)
-    assert library.library.__wrapped__() is None
-    assert caplog.text.count("C++ compiler") == 1
-
-
 @needs_compiler
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
@@ -236,7 +230,9 @@ def test_the_kernels_are_right_with_narrower_vectors(flag, monkeypatch, tmp_path
     assert narrow is not None
     monkeypatch.setattr(library, "library", lambda: narrow)
     monkeypatch.setattr(library, "_kernel", library._kernel.__wrapped__)
+    monkeypatch.setattr(dispatch, "verdicts", {})
     monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
     model = tiny_model("mistral", sliding_window=50, head_dim=38, intermediate_size=37)
     batch = sw.Rollouts.from_rows(random_rows(2, 8, 60))
     assert_matches_reference(tiny_learner(model, max_tokens=150), batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())
+    assert dispatch.verdicts and not dispatch.failed_checks()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import sapwood as sw
 from sapwood.kernels import products
 from sapwood.kernels.cpu import library
+from sapwood.kernels.cpu import products as cpu_products
 from sapwood.kernels.cpu.buffers import empty
 from tests.support.models import assert_matches_reference, random_rows, tiny_learner, tiny_model
 
@@ -60,7 +61,7 @@ def test_kernel_rounds_whole_numbers_once_and_writes_nothing_else(
     want = memory.double()
     want[1:-1] = a.double() @ b.double() + want[1:-1] * add
     with threads(count):
-        products._cpu_product(stored(a, left), stored(b, right), memory[1:-1], add)
+        cpu_products._multiply(stored(a, left), stored(b, right), memory[1:-1], add)
     assert torch.equal(memory, want.to(wide))
 
 
@@ -127,8 +128,8 @@ def test_shapes_that_do_not_fit_are_refused(shapes):
 
 @needs_kernel(F32)
 def test_an_update_through_the_kernel_matches_the_reference(monkeypatch):
-    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)
+    monkeypatch.setattr(cpu_products, "_FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(cpu_products, "_SHORTEST_SIDE", 1)
     learner, batch = tiny_learner(tiny_model("qwen2"), max_tokens=100), sw.Rollouts.from_rows(random_rows(2, 8, 60))
     assert_matches_reference(learner, batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sapwood as sw
-from sapwood.kernels import products
+from sapwood.kernels.cpu import products
 from tests.support.models import (
     assert_bf16_is_as_close_as_autocast,
     assert_matches_reference,

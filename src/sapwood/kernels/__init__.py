@@ -1,1 +1,4 @@
-"""The arithmetic: attention over ranges, and the head in chunks."""
+"""The arithmetic: attention over ranges, the head in chunks, matrix multiplications and a model's common layers.
+
+`table.py` lists each operation's portable, CPU and GPU code, and `dispatch.py` chooses between them.
+"""

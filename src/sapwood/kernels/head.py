@@ -5,6 +5,7 @@ S positions, D the hidden width, V the vocabulary, P targets. One position can p
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,16 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels import gpu
-from sapwood.kernels.cpu.softmax import CpuSoftmax, suits
 from sapwood.kernels.linear import Weight, add_to_gradient
 from sapwood.kernels.products import add_product, product
-from sapwood.kernels.softmax import Shaping, Softmax
+from sapwood.kernels.softmax import Shaping
+from sapwood.kernels.table import SOFTMAX
 from sapwood.kernels.upload import upload
 
-Scores = dict[str, Tensor]
+#: `log_probs` and whichever others are wanted, each [P].
+TargetScores = dict[str, Tensor]
 # From a range of targets and their scores to the gradients of their log-probs and entropies.
-_Upstream = Callable[[slice, Scores], tuple[Tensor, Tensor | None]]
+_Upstream = Callable[[slice, TargetScores], tuple[Tensor, Tensor | None]]
+Scores = TargetScores
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 25}
@@ -36,15 +38,18 @@ class Head:
 
     weight: Tensor | None = None  # [V, D]
     shaping: Shaping = field(default_factory=Shaping)
-    dtype: torch.dtype | None = None  # of the matrix products; None is the hidden states'
+    dtype: torch.dtype | None = None  # of the matrix multiplications; None is the hidden states'
     prepared: Weight | None = None  # the weight, cast once for many calls
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All logits of a few positions, without gradient, for sampling."""
         factor = self.factor(self.dtype or hidden.dtype)
-        return self.shaping.apply(hidden.clone() if factor is None else product(hidden.to(factor.dtype), factor.T))[0]
+        raw = hidden.clone() if factor is None else product(hidden.to(factor.dtype), factor.T)
+        logits, _ = self.shaping.apply(raw)
+        return logits
 
     def factor(self, dtype: torch.dtype) -> Tensor | None:
+        """The weight as the matrix multiplications read it."""
         weight = self.weight if self.prepared is None else self.prepared.factor
         return None if weight is None else weight.to(dtype)
 
@@ -60,7 +65,7 @@ class Targets:
 
 def head_scores(
     hidden: Tensor, head: Head, targets: Targets, wanted: Collection[str] = (), chunk_tokens: int | None = None
-) -> Scores:
+) -> TargetScores:
     """[P] `log_probs`, and `entropy` and `sum_pi_squared` if `wanted`. The first two have gradients, for which the
     backward pass computes each chunk's logits again."""
     names = ["log_probs", *(name for name in ("entropy", "sum_pi_squared") if name in wanted)]
@@ -73,15 +78,18 @@ def head_loss(
     head: Head,
     targets: Targets,
     wanted: Collection[str],
-    loss: Callable[[slice, Scores], Tensor],
+    loss: Callable[[slice, TargetScores], Tensor],
     chunk_tokens: int | None = None,
-) -> tuple[Tensor, Scores]:
+) -> tuple[Tensor, TargetScores]:
     """The sum of `loss` over ranges of targets, and their scores. Each chunk's gradient is taken while its logits
-    are at hand, which saves a matrix product. Other leaves that `loss` reads get their gradients at once, as does a
-    weight that is prepared `in_place`: the sum must then be the very number on which `backward` is called."""
+    are at hand, which saves a matrix multiplication.
+
+    Other leaves that `loss` reads get their gradients at once, as does a weight that is prepared `in_place`: the sum
+    must then be the very number on which `backward` is called.
+    """
     values = []
 
-    def upstream(part: slice, scores: Scores) -> tuple[Tensor, Tensor | None]:
+    def upstream(part: slice, scores: TargetScores) -> tuple[Tensor, Tensor | None]:
         leaves = {name: score.detach().requires_grad_() for name, score in scores.items()}
         with torch.enable_grad():
             value = loss(part, leaves)
@@ -90,16 +98,27 @@ def head_loss(
         values.append(value.detach())
         d_log_probs = leaves["log_probs"].grad
         d_entropy = leaves["entropy"].grad if "entropy" in leaves else None
-        return torch.zeros_like(scores["log_probs"]) if d_log_probs is None else d_log_probs, d_entropy
+        if d_log_probs is None:
+            d_log_probs = torch.zeros_like(scores["log_probs"])
+        return d_log_probs, d_entropy
 
     inputs = hidden, head.weight, head.shaping.bias
     needed = [x is not None and x.requires_grad for x in inputs]
-    scores, gradients = _sweep(hidden, head, targets, wanted, chunk_tokens, upstream, needed)
+    scores, gradients = _run_chunks(hidden, head, targets, wanted, chunk_tokens, upstream, needed)
     return _Attach.apply(torch.stack(values).sum(), gradients, *inputs), scores
 
 
+def _chunk_edges(hidden: Tensor, vocabulary: int, chunk_tokens: int | None) -> list[int]:
+    """Where the positions are cut, into even chunks of at most `chunk_tokens`."""
+    if not chunk_tokens:
+        logits_per_chunk = _LOGITS_PER_CHUNK.get(hidden.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
+        chunk_tokens = max(1, logits_per_chunk // vocabulary)
+    n_chunks = max(1, math.ceil(len(hidden) / chunk_tokens))
+    return np.linspace(0, len(hidden), n_chunks + 1).round().astype(int).tolist()
+
+
 @torch.no_grad()
-def _sweep(
+def _run_chunks(
     hidden: Tensor,
     head: Head,
     targets: Targets,
@@ -107,39 +126,44 @@ def _sweep(
     chunk_tokens: int | None,
     upstream: _Upstream | None = None,
     needed: Sequence[bool] = (False, False, False),
-) -> tuple[Scores, _Gradients]:
-    device, dtype = hidden.device, head.dtype or hidden.dtype
+) -> tuple[TargetScores, _Gradients]:
+    """The scores, and with `upstream` the `needed` gradients of the hidden states, the weight and the bias."""
+    needs_hidden, needs_weight, needs_bias = needed
+    device = hidden.device
+    dtype = head.dtype or hidden.dtype
     wide = torch.promote_types(dtype, torch.float32)
     weight = head.factor(dtype)
     vocabulary = hidden.shape[1] if weight is None else len(weight)
-    most = chunk_tokens or max(1, _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_CHUNK_ELSEWHERE) // vocabulary)
-    edges = np.linspace(0, len(hidden), max(1, -(-len(hidden) // most)) + 1).round().astype(int).tolist()
+    edges = _chunk_edges(hidden, vocabulary, chunk_tokens)
     target_edges = np.searchsorted(targets.sources, edges).tolist()
     sources, ids, temperature = (upload(x, device) for x in (targets.sources, targets.ids, targets.temperature))
-    tempered = (targets.temperature != 1).any()
+    has_temperature = (targets.temperature != 1).any()
+
     # Sums over chunks stay in fp32: in bf16 they stop growing after 256 equal terms.
     in_place = head.prepared is not None and head.prepared.in_place
-    d_hidden = torch.empty_like(hidden) if needed[0] else None
+    d_hidden = torch.empty_like(hidden) if needs_hidden else None
     d_weight = d_bias = None
-    if head.weight is not None and needed[1] and not in_place:
+    if head.weight is not None and needs_weight and not in_place:
         d_weight = torch.zeros_like(head.weight, dtype=wide)
-    if head.shaping.bias is not None and needed[2]:
+    if head.shaping.bias is not None and needs_bias:
         d_bias = torch.zeros_like(head.shaping.bias, dtype=wide)
+
     # One buffer serves every chunk, as fresh pages are dear.
     buffer = hidden.new_empty(int(np.diff(edges).max()), vocabulary, dtype=dtype)
     parts = []
     with torch.autocast(device.type, enabled=False):
         for chunk in range(len(edges) - 1):
-            rows, part = slice(*edges[chunk : chunk + 2]), slice(*target_edges[chunk : chunk + 2])
+            rows = slice(edges[chunk], edges[chunk + 1])
+            part = slice(target_edges[chunk], target_edges[chunk + 1])
             states = hidden[rows].to(dtype)
             raw = buffer[: len(states)]
             raw = raw.copy_(states) if weight is None else product(states, weight.T, out=raw)
-            heat = temperature[rows] if tempered else None
-            kernel = gpu.softmax_for(raw, head.shaping) or (CpuSoftmax if suits(raw, head.shaping) else Softmax)
-            softmax = kernel(raw, head.shaping, heat, sources[part] - rows.start, ids[part], wanted)
+            chunk_temperature = temperature[rows] if has_temperature else None
+            softmax = SOFTMAX(raw, head.shaping, chunk_temperature, sources[part] - rows.start, ids[part], wanted)
             parts.append(softmax.scores)
             if upstream is None:
                 continue
+
             d_raw = softmax.gradient(*upstream(part, softmax.scores))
             if d_bias is not None:
                 d_bias += d_raw.sum(0, dtype=wide)
@@ -148,7 +172,7 @@ def _sweep(
                 d_hidden[rows] = d_raw if weight is None else product(d_raw, weight)
             if d_weight is not None:
                 add_product(d_weight, d_raw.T, states)
-            elif head.weight is not None and needed[1]:
+            elif head.weight is not None and needs_weight:
                 add_to_gradient(head.weight, d_raw.T, states)
     scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return scores, (d_hidden, d_weight, d_bias)
@@ -166,7 +190,7 @@ class _Recomputed(torch.autograd.Function):
         names: list[str],
         chunk_tokens: int | None,
     ) -> tuple[Tensor, ...]:
-        scores, _ = _sweep(hidden, head, targets, names, chunk_tokens)
+        scores, _ = _run_chunks(hidden, head, targets, names, chunk_tokens)
         ctx.save_for_backward(hidden, weight, bias)
         ctx.settings = head, targets, names, chunk_tokens
         if "sum_pi_squared" in scores:
@@ -179,10 +203,10 @@ class _Recomputed(torch.autograd.Function):
         head, targets, names, chunk_tokens = ctx.settings
         head = replace(head, weight=weight, shaping=replace(head.shaping, bias=bias))
 
-        def upstream(part: slice, scores: Scores) -> tuple[Tensor, Tensor | None]:
+        def upstream(part: slice, scores: TargetScores) -> tuple[Tensor, Tensor | None]:
             return d_scores[0][part], d_scores[1][part] if "entropy" in names else None
 
-        _, gradients = _sweep(hidden, head, targets, names, chunk_tokens, upstream, ctx.needs_input_grad[:3])
+        _, gradients = _run_chunks(hidden, head, targets, names, chunk_tokens, upstream, ctx.needs_input_grad[:3])
         return *gradients, None, None, None, None
 
 

@@ -9,53 +9,59 @@ from torch import Tensor
 
 from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call, has
+from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.plan import RangeMask
 
 # The backward pass keeps one copy of the keys' gradients for each thread that shares a key head.
 _MAX_SPLITS = 8
 _LINE = 16  # their rows are padded to whole cache lines
+_NO_WINDOW = 2**30
 
 
-def cpu_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: RangeMask,
-    *,
-    scale: float,
-    window: int | None = None,
-    soft_cap: float | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, mask: RangeMask, settings: AttentionSettings) -> Tensor:
     ranges = mask.derive("int32", lambda: torch.from_numpy(np.stack([mask.start, mask.end, mask.depth])).int())
     # The kernel trusts these sizes with raw memory.
-    fits = len(query) + mask.first_query == len(key) == ranges.shape[1] and key.shape[:2] == value.shape[:2]
-    if not fits or query.shape[2] != key.shape[2] or query.shape[1] % key.shape[1]:
+    tokens_fit = len(query) + mask.first_query == len(key) == ranges.shape[1]
+    heads_fit = query.shape[2] == key.shape[2] and query.shape[1] % key.shape[1] == 0
+    if not (tokens_fit and heads_fit and key.shape[:2] == value.shape[:2]):
         raise ValueError(f"Attention over {ranges.shape[1]} tokens got {query.shape}, {key.shape} and {value.shape}.")
-    settings = ranges, min(window or 2**30, 2**30), float(scale), float(soft_cap or 0)
-    # The bf16 kernel reads numbers in pairs.
-    stays = all(x.dtype == value.dtype and x.shape[2] % 2 == 0 for x in (query, key, value))
-    dtype = value.dtype if stays and has("attention", value.dtype) else torch.float32
-    given = (x.to(dtype).contiguous() for x in (query, key, value))
-    return _Attention.apply(*given, None if sinks is None else sinks.float().contiguous(), settings).to(value.dtype)
+
+    dtype = kernel_dtype(query, key, value)
+    inputs = (x.to(dtype).contiguous() for x in (query, key, value))
+    sinks = None if settings.sinks is None else settings.sinks.float().contiguous()
+    window = min(settings.window or _NO_WINDOW, _NO_WINDOW)
+    constants = ranges, window, float(settings.scale), float(settings.soft_cap or 0)
+    return _Attention.apply(*inputs, sinks, constants).to(value.dtype)
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, settings: tuple[Any, ...]) -> tuple[Any, ...]:
-    sizes = len(query), len(key), key.shape[1], query.shape[1] // key.shape[1], key.shape[2], value.shape[2]
-    return *sizes, query, key, value, *settings
+def kernel_dtype(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype:
+    """The bf16 kernel exists only on some processors, and reads numbers in pairs."""
+    if query.dtype == key.dtype == value.dtype == torch.bfloat16:
+        has_even_widths = key.shape[2] % 2 == value.shape[2] % 2 == 0
+        if has_even_widths and has("attention", torch.bfloat16):
+            return torch.bfloat16
+    return torch.float32
+
+
+def _common_arguments(query: Tensor, key: Tensor, value: Tensor, constants: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The leading arguments of both kernels."""
+    key_heads = key.shape[1]
+    group_size = query.shape[1] // key_heads
+    sizes = len(query), len(key), key_heads, group_size, key.shape[2], value.shape[2]
+    return *sizes, query, key, value, *constants
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, settings: tuple[Any, ...]
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, constants: tuple[Any, ...]
     ) -> Tensor:
         output = empty(query, *query.shape[:2], value.shape[2])
         log_total = query.new_empty(query.shape[:2], dtype=torch.float32)
         sinks = None if sinks is None else sinks.view(query.shape[1])
-        call("attention", query.dtype, *_problem(query, key, value, settings), sinks, output, log_total)
+        call("attention", query.dtype, *_common_arguments(query, key, value, constants), sinks, output, log_total)
         ctx.save_for_backward(query, key, value, sinks, output, log_total)
-        ctx.settings = settings
+        ctx.constants = constants
         return output
 
     @staticmethod
@@ -68,7 +74,13 @@ class _Attention(torch.autograd.Function):
             empty(x, splits, *x.shape[:2], x.shape[2] + -x.shape[2] % _LINE, dtype=torch.float32).zero_()
             for x in (key, value)
         )
-        given = *_problem(query, key, value, ctx.settings), output, log_total, d_output.contiguous(), splits
-        call("attention_backward", query.dtype, *given, d_query, d_key, d_value, expected)
+        arguments = (
+            *_common_arguments(query, key, value, ctx.constants),
+            output,
+            log_total,
+            d_output.contiguous(),
+            splits,
+        )
+        call("attention_backward", query.dtype, *arguments, d_query, d_key, d_value, expected)
         d_sinks = None if sinks is None else -((sinks - log_total).exp() * expected).sum(0)
         return d_query, d_key[..., : key.shape[2]].sum(0), d_value[..., : value.shape[2]].sum(0), d_sinks, None

@@ -1,4 +1,4 @@
-// What lies between a layer's matrix products, each in one sweep and in fp32. Arrays are [rows, width].
+// What lies between a layer's matrix multiplications, each in one pass over memory and in fp32. Arrays are [rows, width].
 #include "vectors.hpp"
 
 // Waking the other threads costs more than a small array takes.

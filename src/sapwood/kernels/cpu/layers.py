@@ -1,4 +1,4 @@
-"""RMS norm, the gated MLP and rotary positions through layers.cpp."""
+"""RMS norm, SwiGLU and rotary positions through layers.cpp."""
 
 from typing import Any
 
@@ -7,8 +7,6 @@ from torch import Tensor
 
 from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call
-from sapwood.kernels.linear import Weight
-from sapwood.kernels.products import add_product, product
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounded: bool = False) -> Tensor:
@@ -18,11 +16,21 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounded: bool = False) -
     return _RMSNorm.apply(x.contiguous(), weight.float().contiguous().view(x.shape[-1]), float(epsilon), dtype)
 
 
-def gated_mlp(x: Tensor, gate: Weight, up: Weight, down: Weight) -> Tensor:
-    """down(silu(gate(x)) * up(x)). Of its four wide activations it keeps two."""
-    rows = x.reshape(-1, x.shape[-1]).to(gate.factor.dtype)
-    output = _GatedMLP.apply(rows, gate.parameter, up.parameter, down.parameter, (gate, up, down))
-    return output.view(*x.shape[:-1], -1)
+def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
+    """silu(gates) * ups, of matrices."""
+    return _SwiGLU.apply(gates.contiguous(), ups.contiguous())
+
+
+def swiglu_forward(gates: Tensor, ups: Tensor) -> Tensor:
+    y = empty(gates, *gates.shape)
+    call("swiglu", gates.dtype, *gates.shape, gates, ups, y)
+    return y
+
+
+def swiglu_backward_in_place(gates: Tensor, ups: Tensor, d_y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `gates` and `ups`, and the forward pass's result, written over the three arguments."""
+    call("swiglu_backward", gates.dtype, *d_y.shape, gates, ups, d_y)
+    return gates, ups, d_y
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -34,7 +42,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        y, factor = empty(x, *x.shape, dtype=dtype), weight.new_empty(x.numel() // len(weight))
+        y = empty(x, *x.shape, dtype=dtype)
+        factor = weight.new_empty(x.numel() // len(weight))
         ctx.kernel = "rms_norm" if dtype == x.dtype else "rounded_rms_norm"
         call(ctx.kernel, dtype, len(factor), len(weight), x, weight, epsilon, y, factor)
         ctx.save_for_backward(x, weight, factor)
@@ -43,31 +52,24 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, factor = ctx.saved_tensors
-        d_x, d_weight = empty(x, *x.shape), weight.new_zeros(torch.get_num_threads(), len(weight))
-        given = len(factor), len(weight), x, weight, factor, d_y.contiguous()
-        call(f"{ctx.kernel}_backward", d_y.dtype, *given, d_x, d_weight)
+        d_x = empty(x, *x.shape)
+        d_weight = weight.new_zeros(torch.get_num_threads(), len(weight))  # a row for each thread
+        inputs = len(factor), len(weight), x, weight, factor, d_y.contiguous()
+        call(f"{ctx.kernel}_backward", d_y.dtype, *inputs, d_x, d_weight)
         return d_x, d_weight.sum(0), None, None
 
 
-class _GatedMLP(torch.autograd.Function):
+class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters_and_weights: Any) -> Tensor:
-        gate, up, down = ctx.weights = parameters_and_weights[-1]
-        gates, ups = product(x, gate.factor.T), product(x, up.factor.T)
-        inner = empty(gates, *gates.shape)
-        call("swiglu", x.dtype, *gates.shape, gates, ups, inner)
-        ctx.save_for_backward(x, gates, ups)
-        return product(inner, down.factor.T)
+    def forward(ctx: Any, gates: Tensor, ups: Tensor) -> Tensor:
+        ctx.save_for_backward(gates, ups)
+        return swiglu_forward(gates, ups)
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        (gate, up, down), (x, d_gates, d_ups) = ctx.weights, ctx.saved_tensors
-        inner = product(d_y, down.factor)
-        call("swiglu_backward", x.dtype, *inner.shape, d_gates, d_ups, inner)
-        d_x = None
-        if ctx.needs_input_grad[0]:
-            add_product(d_x := product(d_gates, gate.factor), d_ups, up.factor)
-        return d_x, gate.gradient(d_gates, x), up.gradient(d_ups, x), down.gradient(d_y, inner), None
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor]:
+        copies = (x.clone(memory_format=torch.contiguous_format) for x in (*ctx.saved_tensors, d_y))
+        d_gates, d_ups, _ = swiglu_backward_in_place(*copies)
+        return d_gates, d_ups
 
 
 class _Rotate(torch.autograd.Function):

@@ -1,12 +1,16 @@
 """Building the C++ kernels, and calling them with tensors."""
 
+import atexit
 import ctypes
 import hashlib
 import logging
 import os
+import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,40 +20,104 @@ from torch import Tensor
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC"]
 _SUFFIXES = {torch.float32: "f32", torch.bfloat16: "bf16"}
+_LONGEST_MESSAGE = 2000  # characters: a compiler's first errors name the cause, and the rest follow from them
+_log = logging.getLogger("sapwood")
 
 
 @cache
 def library() -> ctypes.CDLL | None:
+    """The kernels, built if need be. None if they are switched off or cannot be built."""
     if os.environ.get("SAPWOOD_CPU_KERNELS") == "0":
         return None
     try:
         return ctypes.CDLL(str(_built()))
-    except (OSError, subprocess.CalledProcessError) as error:
-        logging.getLogger("sapwood").warning(
-            "sapwood's CPU kernels need a C++ compiler with OpenMP, so slower PyTorch code runs instead (%s).", error
+    except (OSError, ValueError) as error:  # the second is for a `CXX` with an open quote
+        _log.warning(
+            "sapwood's CPU kernels need a C++ compiler with OpenMP, so slower PyTorch code runs instead. "
+            "`CXX` chooses the compiler. The cause: %s",
+            error,
         )
         return None
 
 
 def _built() -> Path:
-    compiler = [os.environ.get("CXX", "c++"), *_FLAGS]
+    """A whole library for this compiler, processor and source code: from the cache, or built now.
+
+    A file's name ends in the checksum of its contents, because loading a damaged library can kill the process.
+    """
+    compiler = [*_compiler(), *_FLAGS]
+    key = _cache_key(compiler)
+    with suppress(OSError):  # a cache that cannot be read counts as empty
+        for path in _cache_folder().glob(f"cpu-{key}-*.so"):
+            if path.name == _file_name(key, path.read_bytes()):
+                return path
+
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch) / "kernels.so"
+        _run([*compiler, "-shared", "-o", str(output), *map(str, sorted(_SOURCES.glob("*.cpp")))])
+        binary = output.read_bytes()
+    try:
+        return _store(binary, _cache_folder() / _file_name(key, binary))
+    except OSError as error:
+        _log.warning(
+            "sapwood cannot cache its CPU kernels, so each process builds them again. "
+            "Set `XDG_CACHE_HOME` to a folder that you can write. The cause: %s",
+            error,
+        )
+    private_folder = Path(tempfile.mkdtemp(prefix="sapwood-"))
+    atexit.register(shutil.rmtree, private_folder, ignore_errors=True)
+    return _store(binary, private_folder / _file_name(key, binary))
+
+
+def _compiler() -> list[str]:
+    """`CXX` is a program, whose path may hold spaces, or a command such as `ccache g++`."""
+    command = os.environ.get("CXX", "").strip() or "c++"
+    return [command] if shutil.which(command) else shlex.split(command)
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sapwood"
+
+
+def _cache_key(compiler: list[str]) -> str:
     # The predefined macros name the compiler and the instruction sets: machines may share a home folder.
-    macros = subprocess.run([*compiler, "-dM", "-E", "-x", "c++", os.devnull], capture_output=True, check=True).stdout
+    macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
     code = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]pp")))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sapwood"
-    target = folder / f"cpu-{hashlib.sha256(macros + code).hexdigest()[:16]}.so"
-    if not target.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # ranks may build at the same time
-            built, sources = Path(scratch) / target.name, sorted(_SOURCES.glob("*.cpp"))
-            subprocess.run([*compiler, "-shared", "-o", built, *sources], capture_output=True, check=True)
-            built.replace(target)
+    return _checksum(os.fsencode(shlex.join(compiler)) + macros + code)
+
+
+def _file_name(key: str, binary: bytes) -> str:
+    return f"cpu-{key}-{_checksum(binary)}.so"
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _run(command: list[str]) -> bytes:
+    done = subprocess.run(command, capture_output=True)
+    if done.returncode:
+        message = done.stderr.decode(errors="replace").strip()[:_LONGEST_MESSAGE]
+        raise OSError(f"`{shlex.join(command)}` ended with status {done.returncode}:\n{message}")
+    return done.stdout
+
+
+def _store(binary: bytes, target: Path) -> Path:
+    """The file appears whole or not at all, as other threads and ranks may be building or loading it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        written = Path(scratch) / target.name
+        written.write_bytes(binary)
+        written.replace(target)
     return target
 
 
 def takes(*tensors: Tensor) -> bool:
     """Whether the kernels are there, and can read these tensors."""
-    return all(x.is_cpu and x.dtype in _SUFFIXES and x.numel() for x in tensors) and library() is not None
+    for x in tensors:
+        if not (x.is_cpu and x.dtype in _SUFFIXES and x.numel()):
+            return False
+    return library() is not None
 
 
 def has(name: str, dtype: torch.dtype) -> bool:

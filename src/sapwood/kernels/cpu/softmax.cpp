@@ -37,11 +37,11 @@ void softmax_sums(i64 threads, i64 rows, i64 width, const T* raw, const f32* fac
     }
 }
 
-// Overwrites each logit with e * (constant + slope * z), plus `pull` at the row's targets, which are first[row] up
+// Overwrites each logit with e * (constant + slope * z), plus `bonus` at the row's targets, which are first[row] up
 // to first[row + 1]. The two nearly cancel at a likely target, so they meet in fp32, before any rounding.
 template <class T>
 void softmax_gradient(i64 threads, i64 rows, i64 width, T* raw, const f32* factor, const f32* top, const f32* constant,
-                      const f32* slope, const i64* first, const i64* ids, const f32* pull) {
+                      const f32* slope, const i64* first, const i64* ids, const f32* bonus) {
 #pragma omp parallel num_threads(threads) if (rows * width > 16384)
     {
         std::vector<f32> scratch(sizeof(T) == 4 ? 0 : width);
@@ -54,7 +54,7 @@ void softmax_gradient(i64 threads, i64 rows, i64 width, T* raw, const f32* facto
                 Vec z = shifted(in + at, n, t, f);
                 store(out + at, exp_negative(z) * (c + s * z), n);
             });
-            for (i64 target = first[row]; target < first[row + 1]; target++) out[ids[target]] += pull[target];
+            for (i64 target = first[row]; target < first[row + 1]; target++) out[ids[target]] += bonus[target];
             if (!scratch.empty()) each_vector(width, VECTOR_BODY(at, n) { store(in + at, load(out + at, n), n); });
         }
     }

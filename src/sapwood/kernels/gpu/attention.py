@@ -15,6 +15,7 @@ from sapwood.kernels.gpu import attention_kernels as kernels
 from sapwood.kernels.gpu import schedule
 from sapwood.kernels.gpu.functions import dense
 from sapwood.kernels.gpu.tiles import Tile, Tiles
+from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.upload import upload
 from sapwood.plan import RangeMask
 
@@ -27,11 +28,8 @@ def triton_attention(
     key: Tensor,
     value: Tensor,
     mask: RangeMask,
+    settings: AttentionSettings,
     *,
-    scale: float,
-    window: int | None = None,
-    soft_cap: float | None = None,
-    sinks: Tensor | None = None,
     dtype: torch.dtype,  # of the products' factors; their sums and the softmax are fp32
     tiles: Tiles,
 ) -> Tensor:
@@ -43,8 +41,9 @@ def triton_attention(
             f"other, or a mask of {sizes[0]} queries and {sizes[1]} keys."
         )
     inputs = (dense(x, dtype) for x in (query, key, value))
-    sinks = None if sinks is None else dense(sinks, torch.float32)
-    return _Attention.apply(*inputs, sinks, _Call(mask, scale, window, soft_cap, tiles, query.device)).to(value.dtype)
+    sinks = None if settings.sinks is None else dense(settings.sinks, torch.float32)
+    call = _Call(mask, settings.scale, settings.window, settings.soft_cap, tiles, query.device)
+    return _Attention.apply(*inputs, sinks, call).to(value.dtype)
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,8 @@ class _Call:
         self, kernel: Any, tile: Tile, heads: int, plan: list[Tensor], inputs: tuple[Tensor, ...], *own: Any
     ) -> None:
         """Runs a program for each head and row of the plan's work. `own` are the kernel's leading arguments."""
-        (query, key, value), (work, visits, _) = inputs, plan
+        query, key, value = inputs
+        work, visits, _ = plan
         padded = (max(16, triton.next_power_of_2(x.shape[2])) for x in (key, value))
         kernel[(len(work) * heads,)](
             *own,
@@ -100,10 +100,18 @@ class _Call:
         )
 
 
+def _add_parts(total: Tensor, parts: Tensor, shared: Tensor, tile: Tile) -> None:
+    """Completes the gradient of the blocks of keys that several programs shared."""
+    row = math.prod(total.shape[1:])
+    grid = len(shared), triton.cdiv(tile.keys * row, _ADDED_AT_ONCE)
+    kernels.add_parts[grid](total, parts, shared, len(total), row, tile.keys, _ADDED_AT_ONCE, enable_fp_fusion=True)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
-        (n_queries, heads, _), tile = query.shape, call.tiles.forward
+        n_queries, heads, _ = query.shape
+        tile = call.tiles.forward
         output = query.new_empty(n_queries, heads, value.shape[2])
         log_totals = query.new_empty(heads, n_queries + -n_queries % schedule.PADDING, dtype=torch.float32)
         with torch.cuda.device_of(query):
@@ -117,8 +125,11 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, log_totals = ctx.saved_tensors
-        call, inputs, heads, key_heads = ctx.call, (query, key, value), query.shape[1], key.shape[1]
-        d_output, scale = dense(d_output, output.dtype), float(call.scale)
+        call = ctx.call
+        inputs = query, key, value
+        heads, key_heads = query.shape[1], key.shape[1]
+        d_output = dense(d_output, output.dtype)
+        scale = float(call.scale)
         d_query, d_key, d_value, means = (torch.empty_like(x) for x in (*inputs, log_totals))
         with torch.cuda.device_of(query):
             tile = call.tiles.backward_queries
@@ -126,19 +137,18 @@ class _Attention(torch.autograd.Function):
             call.launch(kernels.backward_queries, tile, heads, call.by_queries(tile), inputs, *own)
 
             tile = call.tiles.backward_keys
-            work, _, shared = plan = call.by_keys(tile, key_heads)
+            plan = call.by_keys(tile, key_heads)
+            work, _, shared = plan
             # Each block has one program, and one more for each further part.
             slots = len(work) - triton.cdiv(len(key), tile.keys) + len(shared)
             parts = [x.new_empty(slots, tile.keys, *x.shape[1:], dtype=torch.float32) for x in (key, value)]
             own = d_key, d_value, *parts, means, d_output, log_totals, scale
             call.launch(kernels.backward_keys, tile, key_heads, plan, inputs, *own)
-            for total, part in zip((d_key, d_value), parts, strict=True) if slots else ():
-                row = math.prod(total.shape[1:])
-                grid = len(shared), triton.cdiv(tile.keys * row, _ADDED_AT_ONCE)
-                sizes = len(key), row, tile.keys, _ADDED_AT_ONCE
-                kernels.add_parts[grid](total, part, shared, *sizes, enable_fp_fusion=True)
+            if slots:
+                _add_parts(d_key, parts[0], shared, tile)
+                _add_parts(d_value, parts[1], shared, tile)
         d_sinks = None
         if ctx.needs_input_grad[3]:
-            drained = (sinks[:, None] * _LOG2_E - log_totals[:, : len(query)]).exp2()
-            d_sinks = -(drained * means[:, : len(query)]).sum(1)
+            on_sinks = (sinks[:, None] * _LOG2_E - log_totals[:, : len(query)]).exp2()
+            d_sinks = -(on_sinks * means[:, : len(query)]).sum(1)
         return d_query, d_key, d_value, d_sinks, None

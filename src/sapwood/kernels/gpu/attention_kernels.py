@@ -123,7 +123,7 @@ def forward(
         sink = tl.load(sinks + head) * LOG2_E
         top = tl.maximum(top, sink)
         total = tl.exp2(sink - top)
-    answer = tl.zeros([BQ, PDV], tl.float32)
+    out = tl.zeros([BQ, PDV], tl.float32)
     for masked in tl.static_range(2):
         for visit in range(tl.load(work + 1 + masked), tl.load(work + 2 + masked)):
             other = tl.load(visits + visit)
@@ -137,10 +137,10 @@ def forward(
             kept = tl.exp2(top - new_top)
             total = total * kept + tl.sum(weights, 1)
             v = _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, masked)
-            answer = _add_product(answer * kept[:, None], weights, v)
+            out = _add_product(out * kept[:, None], weights, v)
             top = new_top
     total = tl.where(queries < n_queries, total, 1.0)
-    _store(output, block, head, n_queries - block * BQ, answer * (1 / total)[:, None], H, DV)
+    _store(output, block, head, n_queries - block * BQ, out * (1 / total)[:, None], H, DV)
     tl.store(_of_head(log_totals, head, n_queries) + queries, top + tl.log2(total), queries < n_queries)
 
 
@@ -157,9 +157,9 @@ def backward_queries(
     work += tl.program_id(0) // H * 5
     block, head = tl.load(work), tl.program_id(0) % H
     queries = block * BQ + tl.arange(0, BQ)
-    d_answer = _load(d_output, block, head, n_queries, BQ, H, DV, PDV, True)
-    answer = _load(output, block, head, n_queries, BQ, H, DV, PDV, True)
-    mean = tl.sum(d_answer.to(tl.float32) * answer.to(tl.float32), 1)
+    d_out = _load(d_output, block, head, n_queries, BQ, H, DV, PDV, True)
+    out = _load(output, block, head, n_queries, BQ, H, DV, PDV, True)
+    mean = tl.sum(d_out.to(tl.float32) * out.to(tl.float32), 1)
     tl.store(_of_head(means, head, n_queries) + queries, mean, queries < n_queries)
     log_total = tl.load(_of_head(log_totals, head, n_queries) + queries, queries < n_queries, 0.0)
     q = _load(query, block, head, n_queries, BQ, H, D, PD, True)
@@ -174,7 +174,7 @@ def backward_queries(
                 keys = other * BK + tl.arange(0, BK)
                 visible = _visible(start, end, reach, depth, queries[:, None], keys[None, :], WINDOWED)
                 weights = tl.where(visible, weights, 0.0)
-            d_weights = _products(d_answer, _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, masked))
+            d_weights = _products(d_out, _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, masked))
             d_q = _add_product(d_q, _d_scores(weights, d_weights, mean[:, None], scores, CAPPED), k)
     _store(d_query, block, head, n_queries - block * BQ, d_q * scale, H, D)
 
@@ -213,10 +213,10 @@ def backward_keys(
             if masked:
                 visible = _visible(start, end, reach, depth, queries[None, :], keys[:, None], WINDOWED)
                 weights = tl.where(visible, weights, 0.0)
-            d_answer = _load(d_output, other, head, n_queries, BQ, H, DV, PDV, masked)
-            d_v = _add_product(d_v, weights, d_answer)
+            d_out = _load(d_output, other, head, n_queries, BQ, H, DV, PDV, masked)
+            d_v = _add_product(d_v, weights, d_out)
             mean = tl.load(_of_head(means, head, n_queries) + queries, real, 0.0)
-            d_k = _add_product(d_k, _d_scores(weights, _products(v, d_answer), mean[None, :], scores, CAPPED), q)
+            d_k = _add_product(d_k, _d_scores(weights, _products(v, d_out), mean[None, :], scores, CAPPED), q)
     slot = tl.load(work + 4)
     if slot < 0:
         _store(d_key, block, key_head, n_keys - block * BK, d_k * scale, K, D)

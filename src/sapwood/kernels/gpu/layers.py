@@ -1,6 +1,6 @@
-"""RMS norm, SwiGLU and rotary positions in Triton: one sweep each way, in fp32, rounded once.
+"""RMS norm, SwiGLU and rotary positions in Triton: one pass over memory, in fp32, rounded once.
 
-As PyTorch operations they take a sweep for every step, and move several times the bytes.
+As PyTorch operations they take a pass for every step, and move several times the bytes.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from sapwood.kernels.gpu.functions import dense
 
 _TILE = 4096  # elements, in as many whole rows as fit
-_NORM_PROGRAMS = 1024  # on the way back, each adds up the weight's gradient over its rows
+_NORM_PROGRAMS = 1024  # in the backward pass, each adds up the weight's gradient over its rows
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
@@ -89,12 +89,12 @@ def _swiglu(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     gate, up = _read(gates + places, inside), _read(ups + places, inside)
-    opening = 1 / (1 + tl.exp(-gate))
+    sigmoid = 1 / (1 + tl.exp(-gate))
     if d_gates is None:
-        tl.store(y + places, gate * opening * up, inside)
+        tl.store(y + places, gate * sigmoid * up, inside)
     else:
-        d_y = _read(y + places, inside) * opening
-        tl.store(d_gates + places, d_y * up * (1 + gate * (1 - opening)), inside)
+        d_y = _read(y + places, inside) * sigmoid
+        tl.store(d_gates + places, d_y * up * (1 + gate * (1 - sigmoid)), inside)
         tl.store(d_ups + places, d_y * gate, inside)
 
 
@@ -115,7 +115,8 @@ def _rotate(
 
 def _tiling(x: Tensor, width: int, elements: int = _TILE) -> tuple[int, tuple[int, int, int, int]]:
     """The number of tiles in `x`, and the kernels' last arguments."""
-    n_rows, padded = x.numel() // x.shape[-1], triton.next_power_of_2(width)
+    n_rows = x.numel() // x.shape[-1]
+    padded = triton.next_power_of_2(width)
     rows = max(1, elements // padded)
     return triton.cdiv(n_rows, rows), (n_rows, width, padded, rows)
 
@@ -128,7 +129,8 @@ def _launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *arguments: Any)
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        y, (tiles, sizes) = torch.empty_like(x, dtype=dtype), _tiling(x, len(weight))
+        y = torch.empty_like(x, dtype=dtype)
+        tiles, sizes = _tiling(x, len(weight))
         _launch(_norm, (tiles,), y, x, weight, epsilon, *sizes)
         ctx.save_for_backward(x, weight)
         ctx.epsilon = epsilon
@@ -140,7 +142,8 @@ class _RMSNorm(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         tiles, sizes = _tiling(x, len(weight))
         programs = min(tiles, _NORM_PROGRAMS)
-        d_x, d_weights = torch.empty_like(x), x.new_empty(programs, len(weight), dtype=torch.float32)
+        d_x = torch.empty_like(x)
+        d_weights = x.new_empty(programs, len(weight), dtype=torch.float32)
         _launch(_norm_backward, (programs,), d_x, d_weights, dense(d_y), x, weight, ctx.epsilon, *sizes)
         return d_x, d_weights.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
@@ -148,8 +151,10 @@ class _RMSNorm(torch.autograd.Function):
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, ups: Tensor) -> Tensor:
-        y, width, block = torch.empty_like(gates), gates.shape[-1], _TILE // 2
-        ctx.grid, ctx.sizes = (gates.numel() // width, triton.cdiv(width, block)), (width, block)
+        y = torch.empty_like(gates)
+        width, block = gates.shape[-1], _TILE // 2
+        ctx.grid = gates.numel() // width, triton.cdiv(width, block)
+        ctx.sizes = width, block
         _launch(_swiglu, ctx.grid, y, None, None, gates, ups, *ctx.sizes)
         ctx.save_for_backward(gates, ups)
         return y
@@ -166,7 +171,8 @@ class _SwiGLU(torch.autograd.Function):
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-        y, (tiles, sizes) = x.new_empty(x.shape), _tiling(x, x.shape[2] // 2, _TILE // 2)
+        y = x.new_empty(x.shape)
+        tiles, sizes = _tiling(x, x.shape[2] // 2, _TILE // 2)
         _launch(_rotate, (tiles,), y, dense(x), cos, sin, x.shape[1], backward, *sizes)
         ctx.cos, ctx.sin, ctx.transposed = cos, sin, backward
         return y

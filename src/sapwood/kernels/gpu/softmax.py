@@ -1,6 +1,6 @@
-"""The Triton twin of `sapwood.kernels.softmax.Softmax`.
+"""The portable `Softmax`, in Triton.
 
-One sweep reads the raw logits and gives every score. A second reads them again and writes their gradient over them.
+One kernel reads the raw logits and gives every score. A second reads them again and writes their gradient over them.
 Both are bound by memory, so they compute all scores whichever are wanted, and one binary serves every loss.
 
 C positions, V the vocabulary, P targets. `z` is a logit less its position's largest, over the temperature, in base 2.
@@ -110,20 +110,21 @@ def _gradient(
     row = raw + position.to(tl.int64) * STRIDE
     logits = _logits(row, columns, columns < V, bias, inner, CAPPED)
     first, last = tl.load(firsts + position), tl.load(firsts + position + 1)
-    pull = tl.zeros([], tl.float32)
-    spread = tl.zeros([], tl.float32)
+    log_prob_weight = tl.zeros([], tl.float32)
+    entropy_weight = tl.zeros([], tl.float32)
     for target in range(first, last):
-        pull += tl.load(d_log_probs + target)
-        spread += tl.load(d_entropy + target)
-    summary, heat = summaries + position * 3, tl.load(temperature + position)
-    z = (logits - tl.load(summary)) * (outer * LOG2_E / heat)
+        log_prob_weight += tl.load(d_log_probs + target)
+        entropy_weight += tl.load(d_entropy + target)
+    summary = summaries + position * 3
+    row_temperature = tl.load(temperature + position)
+    z = (logits - tl.load(summary)) * (outer * LOG2_E / row_temperature)
     # With p the probabilities, d log p[y] = onehot(y) - p and d entropy = p * (E[z] - z) * ln 2.
-    slope = spread / LOG2_E * (tl.load(summary + 2) - tl.maximum(z, _FLOOR)) - pull
+    slope = entropy_weight / LOG2_E * (tl.load(summary + 2) - tl.maximum(z, _FLOOR)) - log_prob_weight
     gradient = tl.exp2(z - tl.load(summary + 1)) * slope
     # A likely target's 1 - p must be taken before rounding to half precision, so targets are added here.
     for target in range(first, last):
         gradient += tl.where(columns == tl.load(ids + target).to(tl.int32), tl.load(d_log_probs + target), 0.0)
-    gradient *= outer * inner / heat
+    gradient *= outer * inner / row_temperature
     if CAPPED:
         gradient *= 1 - logits * logits
     tl.store(row + columns, gradient.to(raw.dtype.element_ty), columns < V)
@@ -141,17 +142,20 @@ class TritonSoftmax:
         ids: Tensor,  # [P]
         wanted: Collection[str],
     ) -> None:
-        (positions, vocabulary), wide = raw.shape, torch.float32
+        positions, vocabulary = raw.shape
         block = min(_LARGEST_BLOCK, max(256, triton.next_power_of_2(vocabulary)))
-        self._raw, self._programs = raw, positions * triton.cdiv(vocabulary, block)
+        self._raw = raw
+        self._programs = positions * triton.cdiv(vocabulary, block)
         self._options = {"num_warps": max(1, block // 512), "enable_fp_fusion": True}
+        # For each position: the largest logit, log2 of the sum of 2^z, and the mean of z.
+        summaries = raw.new_empty(positions, 3, dtype=torch.float32)
         self._arguments = (
             raw,
             None if shaping.bias is None else dense(shaping.bias),
-            raw.new_ones(positions, dtype=wide) if temperature is None else temperature.to(wide).contiguous(),
+            raw.new_ones(positions, dtype=torch.float32) if temperature is None else temperature.float().contiguous(),
             torch.searchsorted(sources, torch.arange(positions + 1, device=raw.device), out_int32=True),
             ids.long().contiguous(),
-            raw.new_empty(positions, 3, dtype=wide),  # the largest logit, log2 of the sum of 2^z, and the mean of z
+            summaries,
             float(shaping.scale / (shaping.soft_cap or 1)),
             float(shaping.soft_cap or 1),
             vocabulary,
@@ -159,7 +163,7 @@ class TritonSoftmax:
             shaping.soft_cap is not None,
             block,
         )
-        scores = raw.new_empty(len(_NAMES), len(ids), dtype=wide)
+        scores = raw.new_empty(len(_NAMES), len(ids), dtype=torch.float32)
         with torch.cuda.device_of(raw):
             _score[(positions,)](scores, len(ids), *self._arguments, **self._options)
         self.scores = {name: x for name, x in zip(_NAMES, scores, strict=True) if name == "log_probs" or name in wanted}

@@ -1,0 +1,106 @@
+"""The table's GPU column: which calls each kernel takes, and how it is loaded.
+
+Triton compiles a binary for each width, so a variant holds the call's own widths. The kernels are imported only
+inside their loaders, because importing them imports Triton.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sapwood.kernels import gpu
+from sapwood.kernels.dispatch import Function, Kernel, Variant
+from sapwood.kernels.gpu import products
+from sapwood.kernels.portable.attention import AttentionSettings
+from sapwood.kernels.softmax import Shaping
+from sapwood.plan import RangeMask
+
+_WIDEST_NORM = 16384  # a row is held in registers
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: RangeMask, settings: AttentionSettings
+) -> Variant | None:
+    if not gpu.takes(query, key, value) or settings.scale <= 0:
+        return None
+    device = value.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    if gpu.attention_tiles(device, dtype, max(key.shape[2], value.shape[2])) is None:
+        return None
+    shapes = query.shape[1:], key.shape[1:], value.shape[1:]
+    return dtype, shapes, settings.options()
+
+
+def _load_attention(
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: tuple[torch.Size, ...],
+    options: tuple[bool, ...],
+    unshared: int | None = None,
+) -> Function:
+    from sapwood.kernels.gpu.attention import triton_attention
+
+    tiles = gpu.attention_tiles(device, dtype, max(width for _, width in shapes))
+    assert tiles is not None
+    return partial(triton_attention, dtype=dtype, tiles=tiles._replace(unshared=unshared or tiles.unshared))
+
+
+def _softmax(raw: Tensor, shaping: Shaping, *targets: object) -> Variant | None:
+    if not gpu.takes(raw) or raw.stride(1) != 1:
+        return None
+    bias_dtype = None if shaping.bias is None else shaping.bias.dtype
+    return raw.dtype, raw.shape[1], raw.stride(0), bias_dtype, shaping.soft_cap is not None
+
+
+def _load_softmax(*_: object) -> Function:
+    from sapwood.kernels.gpu.softmax import TritonSoftmax
+
+    return TritonSoftmax
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Variant | None:
+    if total.is_cuda and total.dtype == torch.float32 != a.dtype and gpu.takes(total, a):
+        return a.dtype, total.dtype, False
+    return None
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Variant | None:
+    if not gpu.takes(x, weight) or weight.shape != x.shape[-1:] or len(weight) > _WIDEST_NORM:
+        return None
+    return x.dtype, weight.dtype, dtype, len(weight)
+
+
+def _load_rms_norm(*_: object) -> Function:
+    from sapwood.kernels.gpu.layers import rms_norm
+
+    return rms_norm
+
+
+def _swiglu(gates: Tensor, ups: Tensor) -> Variant | None:
+    return (gates.dtype, gates.shape[-1]) if gpu.takes(gates) else None
+
+
+def _load_swiglu(*_: object) -> Function:
+    from sapwood.kernels.gpu.layers import swiglu
+
+    return swiglu
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Variant | None:
+    return (x.dtype, cos.dtype, x.shape[1:]) if gpu.takes(x, cos) else None
+
+
+def _load_rotate(*_: object) -> Function:
+    from sapwood.kernels.gpu.layers import rotate
+
+    return rotate
+
+
+# With so low a limit, even the check's few tiles are shared out among programs.
+ATTENTION = Kernel(_attention, _load_attention, load_for_check=partial(_load_attention, unshared=2))
+SOFTMAX = Kernel(_softmax, _load_softmax)
+ADD_PRODUCT = Kernel(_add_product, lambda *_: products.add_product)
+RMS_NORM = Kernel(_rms_norm, _load_rms_norm)
+SWIGLU = Kernel(_swiglu, _load_swiglu)
+ROTATE = Kernel(_rotate, _load_rotate)

@@ -1,0 +1,20 @@
+"""RMS norm, SwiGLU and rotary positions, as they are defined."""
+
+import torch
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean_square = x.square().mean(-1, keepdim=True)
+    return (x * torch.rsqrt(mean_square + epsilon) * weight).to(dtype)
+
+
+def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gates) * ups
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` [N, heads, D] turned by `cos` and `sin` [N, D], with its halves as the pairs."""
+    low, high = x.chunk(2, -1)
+    return (x * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]).to(x.dtype)
