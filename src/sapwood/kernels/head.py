@@ -24,7 +24,6 @@ from sapwood.kernels.upload import upload
 TargetScores = dict[str, Tensor]
 # From a range of targets and their scores to the gradients of their log-probs and entropies.
 _Upstream = Callable[[slice, TargetScores], tuple[Tensor, Tensor | None]]
-Scores = TargetScores
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 25}

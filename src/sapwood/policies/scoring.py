@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from sapwood.kernels.head import Scores, Targets, head_loss, head_scores
+from sapwood.kernels.head import Targets, TargetScores, head_loss, head_scores
 from sapwood.kernels.upload import upload
 from sapwood.models.features import Features
 from sapwood.plan import Pass
@@ -36,7 +36,7 @@ class Request:
 
 def score_pass(
     features: Features, work: Pass, request: Request, value_head: nn.Linear | None
-) -> tuple[Tensor | None, Scores]:
+) -> tuple[Tensor | None, TargetScores]:
     """The pass's part of the loss, if one is asked for, and its [P] outputs, detached."""
     outputs = {}
     if "new_values" in request.outputs and value_head is not None:
@@ -53,7 +53,7 @@ def score_pass(
 
 def _through_head(
     features: Features, scored: np.ndarray, request: Request, values: Tensor | None
-) -> tuple[Tensor | None, Scores]:
+) -> tuple[Tensor | None, TargetScores]:
     # The head computes each distinct (position, temperature) once, and takes its targets in that order.
     temperature = request.temperature[scored]
     order = np.lexsort((temperature, features.sources))
@@ -70,7 +70,7 @@ def _through_head(
         values = None if values is None else values[upload(order, features.hidden.device)]
         leaf = None if values is None else values.detach().requires_grad_()
 
-        def chunk_loss(part: slice, scores: Scores) -> Tensor:
+        def chunk_loss(part: slice, scores: TargetScores) -> Tensor:
             return objective(scored[order[part]], scores if leaf is None else scores | {"new_values": leaf[part]})
 
         loss, scores = head_loss(states, features.head, targets, request.outputs, chunk_loss)

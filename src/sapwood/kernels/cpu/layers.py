@@ -1,6 +1,5 @@
 """RMS norm, SwiGLU and rotary positions through layers.cpp."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -84,10 +83,3 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         return _Rotate.apply(d_y, *ctx.tables), None, None, None
-
-
-def gated_mlp(x: Tensor, *weights: Any) -> Tensor:
-    """The name that `models/fused.py` uses in place of `kernels.layers`."""
-    fast = import_module("sapwood.kernels.layers")
-    rows = x.reshape(-1, x.shape[-1]).to(weights[0].factor.dtype)
-    return fast._CpuGatedMLP.apply(rows, *(weight.parameter for weight in weights), weights).view(*x.shape[:-1], -1)

@@ -2,8 +2,6 @@
 
 import os
 from functools import cache
-from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,17 +37,3 @@ def _architecture(device: torch.device) -> int:
 def _capability(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
-
-
-def __getattr__(name: str) -> Any:
-    """The names that `models/fused.py` uses in place of `kernels.layers`."""
-    if name == "verdicts":
-        return {key: x for key, x in import_module("sapwood.kernels.dispatch").verdicts.items() if key[1] == "GPU"}
-    if name not in ("rms_norm_for", "swiglu_for", "rotate_for"):
-        raise AttributeError(name)
-    table = import_module("sapwood.kernels.table")
-    return {
-        "rms_norm_for": lambda x, weight, dtype: takes(x) and table.RMS_NORM.fast_kernel(x, weight, 0.0, dtype),
-        "swiglu_for": lambda gates: takes(gates) and table.SWIGLU.fast_kernel(gates, gates),
-        "rotate_for": lambda x, cos: takes(x) and table.ROTATE.fast_kernel(x, cos, cos),
-    }[name]
