@@ -93,6 +93,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _expanded(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """With dotted keys and shorthands written out as nested tables."""
     values: dict[str, Any] = {}
     for key, value in layer.items():
         if key in _MAIN_KEYS and not isinstance(value, Mapping):

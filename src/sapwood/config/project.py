@@ -34,10 +34,15 @@ class Project:
 
     def find(self, name: str | PathLike[str]) -> Path | None:
         # Files written on Windows have backslashes.
-        spellings = (Path(text).expanduser() for text in (str(name), str(name).replace("\\", "/")))
-        return next((p for path in spellings for p in (self.folder / path, path) if p.exists()), None)
+        for spelling in (str(name), str(name).replace("\\", "/")):
+            path = Path(spelling).expanduser()
+            for candidate in (self.folder / path, path):
+                if candidate.exists():
+                    return candidate
+        return None
 
     def path(self, name: str | PathLike[str], key: str) -> Path:
+        """The file or folder that the setting `key` names, which must exist."""
         if (found := self.find(name)) is not None:
             return found
         if not str(name).isprintable():
@@ -104,7 +109,9 @@ class Project:
             # Its own name could shadow an installed module, or another project's file of the same name.
             spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
             assert spec is not None
-            module = self._modules[path] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            module = importlib.util.module_from_spec(spec)
+            self._modules[path] = module
+            sys.modules[spec.name] = module
             if str(path.parent) not in sys.path:
                 sys.path.append(str(path.parent))  # it may import the files beside it
             with user_code(f"Importing {name}"):

@@ -9,6 +9,8 @@ from sapwood.errors import nearest, suggest
 
 
 class Section(BaseModel):
+    """A table of settings, as a frozen pydantic model. Subclass it, with a field for each key, for `Task.Options`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @classmethod
@@ -23,8 +25,10 @@ class Section(BaseModel):
     @classmethod
     def dotted_keys(cls, prefix: str = "") -> Iterator[str]:
         for name, field in cls.model_fields.items():
-            yield (key := f"{prefix}.{name}".lstrip("."))
-            if isinstance(kind := field.annotation, type) and issubclass(kind, Section):
+            key = f"{prefix}.{name}".lstrip(".")
+            yield key
+            kind = field.annotation
+            if isinstance(kind, type) and issubclass(kind, Section):
                 yield from kind.dotted_keys(key)
 
 
@@ -47,13 +51,27 @@ def _describe(section: type[Section], problem: Mapping[str, Any], prefix: str) -
 
 
 def _unknown(key: str, value: Any, known: list[str]) -> str:
+    """The message for a key that is not among the `known` dotted keys."""
     table, _, word = key.rpartition(".")
-    beside = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == table}
+    siblings = {}
+    same_word = []
+    for other in known:
+        other_table, _, other_word = other.rpartition(".")
+        if other_table == table:
+            siblings[other_word] = other
+        if other_word == word:
+            same_word.append(other)
+
+    def sibling(cutoff: float) -> str | None:
+        close = nearest(word, siblings, cutoff)
+        return None if close is None else siblings[close]
+
     # A right word in the wrong table is as common as a wrong word.
-    elsewhere = [other for other in known if other.rpartition(".")[2] == word]
-    found = beside.get(nearest(word, beside, 0.8) or "") or next(iter(elsewhere), None)
-    found = found or beside.get(nearest(word, beside, 0.5) or "")
+    meant = sibling(0.8) or next(iter(same_word), None) or sibling(0.5)
+    # A misspelt table with one key in it is shown with that key, as it was typed after --set.
     inner = f".{next(iter(value))}" if isinstance(value, dict) and len(value) == 1 else ""
-    if found is None:
-        return f"Unknown key `{key}{inner}`. {suggest('', beside.values())}"
-    return f"Unknown key `{key}{inner}`. Did you mean `{found}{inner if found + inner in known else ''}`?"
+    if meant is None:
+        return f"Unknown key `{key}{inner}`. {suggest('', siblings.values())}"
+    if meant + inner in known:
+        meant += inner
+    return f"Unknown key `{key}{inner}`. Did you mean `{meant}`?"

@@ -8,7 +8,8 @@ from sapwood.config.loading import RECIPES
 from sapwood.textfiles import read_text, write_lines
 
 _WORDS = "apple river chair cloud horse bread stone lamp garden window train paper music table forest bridge"
-_HELD_OUT, _TRAINING = 100, 400
+_HELD_OUT = 100
+_TRAINING = 400
 
 
 def write_project(folder: Path) -> list[str]:

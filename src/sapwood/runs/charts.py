@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 220, 52, 14, 10, 24
+WIDTH, HEIGHT = 480, 220
+LEFT, RIGHT, TOP, BOTTOM = 52, 14, 10, 24  # margins
 # Longer curves are averaged down to this many points, which is as many as can be told apart.
 _MAX_POINTS = 400
 
@@ -21,24 +22,36 @@ class Series:
 def chart(title: str, runs: Sequence[Series], height: int = HEIGHT) -> dict[str, Any] | None:
     """Lines, marks and ticks in the picture's coordinates, or None if there is nothing to draw."""
     lines = [_thinned(series.points) for series in runs]
-    marks = [mark for series in runs for mark in series.intervals]
-    steps = [point[0] for line in lines for point in line] + [mark[0] for mark in marks]
-    values = [point[1] for line in lines for point in line] + [value for mark in marks for value in mark[1:]]
+    steps = [step for line in lines for step, _ in line]
+    values = [value for line in lines for _, value in line]
+    for series in runs:
+        for step, value, low, high in series.intervals:
+            steps.append(step)
+            values += [value, low, high]
     if not values:
         return None
-    last, ticks = max(*steps, 1), _ticks(min(values), max(values))
+    last = max(*steps, 1)
+    ticks = _ticks(min(values), max(values))
 
     def x(step: float) -> float:
         return round(LEFT + step / last * (WIDTH - LEFT - RIGHT), 1)
 
     def y(value: float) -> float:
-        return round(height - BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (height - TOP - BOTTOM), 1)
+        share = (value - ticks[0]) / (ticks[-1] - ticks[0])
+        return round(height - BOTTOM - share * (height - TOP - BOTTOM), 1)
+
+    def polyline(points: list[tuple[float, float]]) -> str:
+        # The last point stands twice, so that a curve of one point is still drawn.
+        return " ".join(f"{x(step)},{y(value)}" for step, value in [*points, *points[-1:]])
+
+    def mark(step: float, value: float, low: float, high: float) -> tuple[float, ...]:
+        return x(step), y(value), y(low), y(high), value
 
     return {
         "title": title,
         "height": height,
-        "lines": [" ".join(f"{x(step)},{y(value)}" for step, value in [*line, *line[-1:]]) for line in lines],
-        "marks": [[(x(step), *map(y, rest), rest[0]) for step, *rest in series.intervals] for series in runs],
+        "lines": [polyline(line) for line in lines],
+        "marks": [[mark(*interval) for interval in series.intervals] for series in runs],
         "x_ticks": [(x(step), f"{step:g}") for step in _ticks(0, last) if step <= last and step == int(step)],
         "y_ticks": [(y(value), f"{value:.4g}") for value in ticks],
     }

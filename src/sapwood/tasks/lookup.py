@@ -39,7 +39,8 @@ def quizmaster(messages: Messages, names: list[str], answers: list[str]) -> str 
     right = _right_answers(messages, answers)
     if right == len(names):
         return None
-    return f"{'Right' if right > _right_answers(messages[:-1], answers) else 'Wrong'}. What is {names[right]}?"
+    verdict = "Right" if right > _right_answers(messages[:-1], answers) else "Wrong"
+    return f"{verdict}. What is {names[right]}?"
 
 
 def quiz_score(completions: list[Messages], answers: list[list[str]]) -> list[float]:
@@ -50,5 +51,6 @@ def _right_answers(messages: Messages, answers: list[str]) -> int:
     right = 0
     for message in messages:
         if message["role"] == "assistant" and right < len(answers):
-            right += re.match(rf"\s*{answers[right]}(?!\d)", message["content"]) is not None
+            is_right = re.match(rf"\s*{answers[right]}(?!\d)", message["content"]) is not None
+            right += is_right
     return right

@@ -23,7 +23,7 @@ from sapwood.robots.small_vla import SmallVLA
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome, Task
 
-_HELD_OUT = 2**32  # the first held-out start; those of training and demonstrations are below it
+_FIRST_HELD_OUT_START = 2**32  # the starts of training and demonstrations are below it
 _EXPERT_TRIES = 10
 
 
@@ -65,6 +65,7 @@ class RobotTask(Task):
         return episode.observe().images[0]
 
     def load_policy(self) -> Policy:
+        """`model` as a robot policy or, with no `model`, a new `SmallVLA` that fits the first scene."""
         options, settings = self.options, self.config.policy_options()
         if self.config.model is not None and options.first_id is None:
             policy = super().load_policy()
@@ -74,41 +75,45 @@ class RobotTask(Task):
                 )
             return policy
         env = self._scenes[0].make()
-        seen, space = Simulation(self._scenes[0], env, 0).observe(), env.action_space
+        observation = Simulation(self._scenes[0], env, 0).observe()
+        space = env.action_space
         env.close()
         if not hasattr(space, "low"):
             raise ValueError(f"{self._names[0]} must take continuous actions, in a `Box`, not {space}.")
+        state = observation.state if options.decoding == "parallel" else None
         actions = ActionTokens(
             options.first_id or 0,
             decoding=options.decoding,
             chunk=options.chunk,
             low=space.low,
             high=space.high,
-            state_dim=None if seen.state is None or options.decoding != "parallel" else len(seen.state),
+            state_dim=None if state is None else len(state),
         )
         if self.config.model is not None:
             source = self.config.project.local_or_hub(self.config.model, "model")
             return load_policy(source, actions=actions, **settings)
-        shape = {"cameras": len(seen.images), "width": options.width, "spread": options.spread}
+        shape = {"cameras": len(observation.images), "width": options.width, "spread": options.spread}
         return load_policy(SmallVLA(actions, seed=self.seed("weights"), **shape), actions=actions, **settings)
 
     def warm_up(self, policy: Policy) -> None:
+        """Clones `task.demonstrations` episodes of each scene's expert, for `task.clone_steps` steps."""
         options = self.options
         if not options.demonstrations or not options.clone_steps:
             return
         with together():
             wanted = [(name, number) for name in self._names for number in range(options.demonstrations)]
-            shown = Rollouts.concat([self._demonstration(policy, *each) for each in wanted])
-        held: tuple[str, ...] = ()
+            demonstrations = Rollouts.concat([self._demonstration(policy, name, number) for name, number in wanted])
+        frozen_prefixes: tuple[str, ...] = ()
         if isinstance(policy.model, SmallVLA):
-            frames = torch.cat([media["pixel_values"] for media in shown.column("media")])
+            frames = torch.cat([media["pixel_values"] for media in demonstrations.column("media")])
             if not policy.model.sight.weight.any():  # a trained one goes on as it is
                 policy.model.calibrate(frames)
             # One start cannot show how a motion depends on where things are, so that is left to reinforcement.
-            held = ("sight.",) if options.demonstrations == 1 and policy.model.state is not None else ()
+            if options.demonstrations == 1 and policy.model.state is not None:
+                frozen_prefixes = ("sight.",)
 
         def optimizer(parameters: list[tuple[str, torch.nn.Parameter]]) -> torch.optim.Optimizer:
-            learning = [(name, parameter) for name, parameter in parameters if not name.startswith(held)]
+            learning = [(name, parameter) for name, parameter in parameters if not name.startswith(frozen_prefixes)]
             return torch.optim.AdamW(learning, lr=options.clone_lr, weight_decay=0.0)
 
         learner = Learner(
@@ -117,26 +122,32 @@ class RobotTask(Task):
             scheduler=lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.clone_steps),
             **self.config.update.learner_options(),
         )
-        draws = np.random.default_rng(self.seed("clone"))
+        generator = np.random.default_rng(self.seed("clone"))
         for _ in range(options.clone_steps):
-            rows = draws.permutation(len(shown))[: options.clone_rows].tolist()
-            learner.forward_backward(shown[self.share(rows)], losses.SFT())
+            rows = generator.permutation(len(demonstrations))[: options.clone_rows].tolist()
+            learner.forward_backward(demonstrations[self.share(rows)], losses.SFT())
             learner.optim_step()
 
     def collect(self, learner: Learner, draw: Draw) -> Rollouts:
+        """`sampling.n` episodes from each of this rank's starts, with a row for each call of the policy."""
         sampling = self.config.sampling
         groups = range(draw.index * sampling.prompts, (draw.index + 1) * sampling.prompts)
         starts = [(self._names[group % len(self._names)], self.seed("start", group)) for group in self.share(groups)]
         return self._episodes(learner.policy, starts, sampling.n, "train", draw.index)
 
     def evaluate(self, learner: Learner, step: int) -> list[Outcome]:
-        starts = [(name, _HELD_OUT + index) for index in range(self.options.eval_starts) for name in self._names]
+        """The success of episodes from `task.eval_starts` held-out starts of each scene."""
+        starts = [
+            (name, _FIRST_HELD_OUT_START + index) for index in range(self.options.eval_starts) for name in self._names
+        ]
         calls = self._episodes(learner.policy, list(self.share(starts)), self.config.eval.n, "eval")
         if step == 0:
             self._film(learner.policy, "before")
-        return [Outcome(row["reward"], category=row["task"], prompt=row["task"]) for row in calls if row["step"] == 0]
+        first_calls = [row for row in calls if row["step"] == 0]  # one for each episode
+        return [Outcome(row["reward"], category=row["task"], prompt=row["task"]) for row in first_calls]
 
     def finish(self, learner: Learner) -> None:
+        """Writes the GIFs, if `task.gif` is set, and closes the simulators."""
         self._film(learner.policy, "after")
         parts = [self.folder / f"{name}.gif" for name in ("before", "after")]
         with together():
@@ -145,29 +156,33 @@ class RobotTask(Task):
         if self._collector is not None:
             self._collector.close()
 
-    def _collecting(self, policy: Policy) -> Collector:
+    def _collector_for(self, policy: Policy) -> Collector:
         if self._collector is None or self._collector.agent.policy is not policy:
             self._collector = Collector(policy, self._scenes, copies=self.options.copies)
         return self._collector
 
     def _episodes(self, policy: Policy, starts: list[tuple[str, int]], n: int, *keys: int | str) -> Rollouts:
         temperature, seed = self.config.sampling.temperature, self.seed(*keys)
-        return self._collecting(policy).collect(starts, n=n, temperature=temperature, seed=seed)
+        return self._collector_for(policy).collect(starts, n=n, temperature=temperature, seed=seed)
 
     def _demonstration(self, policy: Policy, name: str, number: int) -> Rollouts:
         for attempt in range(_EXPERT_TRIES):
-            shown = self._collecting(policy).demonstrate(name, self.seed("demonstration", name, number, attempt))
-            if shown.column("reward")[0]:
-                return shown
-        raise ValueError(f"The expert of {name} failed {_EXPERT_TRIES} times in {len(shown)} steps. Raise `max_steps`.")
+            rows = self._collector_for(policy).demonstrate(name, self.seed("demonstration", name, number, attempt))
+            if rows.column("reward")[0]:
+                return rows
+        raise ValueError(f"The expert of {name} failed {_EXPERT_TRIES} times in {len(rows)} steps. Raise `max_steps`.")
 
     def _film(self, policy: Policy, label: str) -> None:
         """The first held-out start of each scene, however it goes."""
-        if self.options.gif:
-            calls = self._episodes(policy, [] if rank() else [(name, _HELD_OUT) for name in self._names], 1, "film")
-            if rank() == 0:
-                replays = [self._collecting(policy).replay(calls[calls.episodes == i]) for i in range(len(self._names))]
-                film(replays, self.picture, label, self.folder / f"{label}.gif")
+        if not self.options.gif:
+            return
+        # Every rank samples, as a sharded policy needs them all, but only the first has episodes.
+        starts = [(name, _FIRST_HELD_OUT_START) for name in self._names] if rank() == 0 else []
+        calls = self._episodes(policy, starts, 1, "film")
+        if rank() == 0:
+            collector = self._collector_for(policy)
+            replays = [collector.replay(calls[calls.episodes == episode]) for episode in range(len(starts))]
+            film(replays, self.picture, label, self.folder / f"{label}.gif")
 
 
 class MetaWorld(RobotTask):

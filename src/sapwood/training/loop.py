@@ -222,8 +222,9 @@ class Trainer:
 
     def warn(self, found: dict[str, str]) -> None:
         """Says each of these, and of the task's warnings, once in a run."""
-        found = {key: text for part in all_gather(self.task.warnings | found) for key, text in part.items()}
-        new = {key: text for key, text in found.items() if key not in self.warnings}
+        new: dict[str, str] = {}
+        for of_rank in all_gather(self.task.warnings | found):
+            new |= {key: text for key, text in of_rank.items() if key not in self.warnings}
         self.warnings |= new
         self.folder.append(
             warnings=[{"step": self.state.step, "key": key, "message": text} for key, text in new.items()]
