@@ -59,9 +59,8 @@ def test_a_stopped_run_goes_on_to_the_same_weights(project):
     for got, want in zip(run.metrics, expected("scripted-metrics.json"), strict=True):
         got, want = ({name: line[name] for name in TRAINING_METRICS} for line in (got, want))
         assert got == pytest.approx(want, rel=1e-4, abs=1e-5)
-    assert_same_weights(
-        load_file(project / "scripted/model/model.safetensors"), expected("scripted-weights.safetensors")
-    )
+    exported = load_file(project / "scripted/model/model.safetensors")
+    assert_same_weights(exported, expected("scripted-weights.safetensors"))
 
 
 def test_a_stopped_run_with_the_built_in_sampler_keeps_its_logs_and_its_schedule(project):
