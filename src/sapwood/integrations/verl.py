@@ -31,26 +31,32 @@ _METRIC_NAMES: dict[type[Term], dict[str, str]] = {
 
 
 def loss_function(loss: Loss) -> Callable[..., tuple[Tensor, dict[str, Any]]]:
-    """A picklable `(model_output, data, dp_group=None) -> (loss, metrics)` for verl's `set_loss_fn`.
+    """Turns a sapwood loss into a function for the `set_loss_fn` of verl's training engine.
 
-    verl shows it one micro-batch at a time, and the whole batch's counts of tokens and rows. A term that needs more
-    than that to be exact is refused.
+    The function is `(model_output, data, dp_group=None) -> (loss, metrics)`, and can be pickled. Metrics take verl's
+    names where verl has them. verl shows it one micro-batch at a time, with the whole batch's counts of tokens and
+    rows. A term that needs more than that to be exact raises a `ValueError` here.
     """
     if not isinstance(loss, Loss):
         raise ValueError(f"The loss must be a sapwood loss such as `losses.PPO()`, not {loss!r}.")
     for _, term in loss.terms:
-        needs = {
-            "statistics of other rows": term.spans_batch,
-            "a count of episodes, for 'episode-mean-token-mean'": term.aggregate == "episode-mean-token-mean",
-            "counts of just the rows that it covers": bool(term.conditions) or type(term).covers is not Term.covers,
-        }
-        if need := next((need for need, is_needed in needs.items() if is_needed), None):
+        if need := _need_beyond_a_micro_batch(term):
             who = type(term).__name__ if isinstance(loss, Term) else f"{type(term).__name__} in {type(loss).__name__}"
             raise ValueError(
                 f"{who} cannot be exact inside verl, which shows a loss one micro-batch at a time: it needs {need}. "
                 "Use `Rollouts.from_verl` and a `Learner`."
             )
     return _LossFunction(loss)
+
+
+def _need_beyond_a_micro_batch(term: Term) -> str | None:
+    if term.spans_batch:
+        return "statistics of other rows"
+    if term.aggregate == "episode-mean-token-mean":
+        return "a count of episodes, for 'episode-mean-token-mean'"
+    if term.conditions or type(term).covers is not Term.covers:
+        return "counts of just the rows that it covers"
+    return None
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class _LossFunction:
         batch = _MicroBatch(model_output, data)
         # verl averages over ranks, and adds over micro-batches. Metrics travel the same way.
         ranks = batch.number("dp_size")
-        total, metrics = batch.zero, dict[str, Tensor]()
+        total = batch.zero
+        metrics: dict[str, Tensor] = {}
         for name, (coefficient, term) in zip(self.loss.names, self.loss.terms, strict=True):
             tokens = batch.tokens(term)
             value = weighted_sum(term, tokens, batch.weights(term.aggregate, term.norm_length)) * ranks
@@ -81,8 +88,9 @@ class _LossFunction:
 class _MicroBatch:
     def __init__(self, model_output: Mapping[str, Tensor], data: Any) -> None:
         self._data = data = VerlBatch(data)
+        n_tokens = sum(len(row) for row in (*data.prompts, *data.responses))
         self._outputs = {
-            name: _flat(key, model_output[key], sum(map(len, (*data.prompts, *data.responses))))
+            name: _flat(key, model_output[key], n_tokens)
             for name, key in _OUTPUTS.items()
             if model_output.get(key) is not None
         }
@@ -93,18 +101,22 @@ class _MicroBatch:
         #: Joined to the graph, so that there is a gradient even if nothing is scored.
         self.zero = sum((x[:0].double().sum() for x in self._outputs.values()), output.new_zeros(()).double())
 
-        prompts, responses = (
-            torch.tensor([len(row) for row in rows], device=self._device) for rows in (data.prompts, data.responses)
-        )
-        if not prompts.all():
-            raise ValueError(f"Row {int(prompts.argmin())}: `prompts` is empty, so nothing predicts its first token.")
+        prompt_lengths = torch.tensor([len(row) for row in data.prompts], device=self._device)
+        response_lengths = torch.tensor([len(row) for row in data.responses], device=self._device)
+        if not prompt_lengths.all():
+            empty = int(prompt_lengths.argmin())
+            raise ValueError(f"Row {empty}: `prompts` is empty, so nothing predicts its first token.")
+        # Where each response begins: among the response tokens alone, and among all tokens.
+        starts_in_responses = response_lengths.cumsum(0) - response_lengths
+        starts_in_outputs = starts_in_responses + prompt_lengths.cumsum(0)
+
         self._scored = torch.cat(data.masks).to(self._device) != 0
-        row = torch.repeat_interleave(responses)
-        position = torch.arange(len(row), device=self._device) - (responses.cumsum(0) - responses)[row]
+        row = torch.repeat_interleave(response_lengths)
+        position = torch.arange(len(row), device=self._device) - starts_in_responses[row]
         row, position = row[self._scored], position[self._scored]
         self._indices = {"row": row, "position": position}
         # A token is scored by the output one place to its left.
-        self._sources = ((prompts + responses).cumsum(0) - responses - 1)[row] + position
+        self._sources = starts_in_outputs[row] + position - 1
         self._n_tokens = self._count_tokens()
 
     def number(self, key: str) -> float:
@@ -113,16 +125,18 @@ class _MicroBatch:
         return self._data.per_row(key)[0]
 
     def _count_tokens(self) -> float:
-        data, given, scored = self._data, self.number("batch_num_tokens"), len(self._sources)
-        marked = sum(int(row.count_nonzero()) for row in data.tensor("loss_mask").unbind()) if data.is_sft else scored
+        """The scored tokens of the whole batch."""
+        data = self._data
+        given = self.number("batch_num_tokens")
+        if not data.is_sft:
+            return given
+        scored = len(self._sources)
+        marked = sum(int(row.count_nonzero()) for row in data.tensor("loss_mask").unbind())
         if marked == scored:
             return given
         # verl's count includes marks on first tokens, which nothing predicts. Only the whole batch can correct it.
-        if (
-            given == marked
-            and self.number("dp_size") == 1
-            and data.per_row("global_batch_size")[0] in (None, len(data))
-        ):
+        has_all_rows = data.per_row("global_batch_size")[0] in (None, len(data))
+        if given == marked and self.number("dp_size") == 1 and has_all_rows:
             return scored
         warnings.warn(
             "`loss_mask` marks the first token of a row, which is never scored. If `batch_num_tokens` counts such "
@@ -149,7 +163,7 @@ class _MicroBatch:
         present = {name for name in term.uses if self._data.key_of(name)}
         tokens = Tokens(fetch, fetch("row"), len(self._data), present)
         for name in term.needs:
-            tokens[name]
+            tokens[name]  # a missing column is refused now, even if this micro-batch would not read it
         return tokens
 
     def _values(self, name: str, who: str) -> Tensor:
@@ -163,8 +177,7 @@ class _MicroBatch:
         rows = self._data.per_token(key)
         values = torch.cat(rows).detach().to(self._device)[self._scored].double()
         if not values.isfinite().all():
-            masks = self._data.masks
-            row = next(n for n, x in enumerate(rows) if not x[masks[n].bool()].isfinite().all())
+            row = int(self._indices["row"][~values.isfinite()][0])
             raise ValueError(f"Row {row}: `{key}` is not finite at a scored token.")
         return values
 

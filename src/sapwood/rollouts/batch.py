@@ -1,7 +1,4 @@
-"""The batch that everything in sapwood takes and returns.
-
-R is the number of rows. "Flat" arrays run over all response tokens, row after row, masked ones included.
-"""
+"""The batch that everything in sapwood takes and returns."""
 
 from __future__ import annotations
 
@@ -23,71 +20,101 @@ from sapwood.rollouts.verl import verl_rows
 
 def _derived(compute: Callable[[Any], np.ndarray]) -> cached_property[np.ndarray]:
     """An array that is worked out once, and that no caller can then change."""
-    return cached_property(wraps(compute)(lambda batch: frozen(compute(batch))))
+
+    @wraps(compute)
+    def compute_frozen(batch: Any) -> np.ndarray:
+        return frozen(compute(batch))
+
+    return cached_property(compute_frozen)
 
 
 class Rollouts:
-    """An immutable, validated, unpadded batch of rows. Build one with `from_rows`."""
+    """A batch of rows, each with a prompt, a response and any other columns. Build one with `from_rows`.
+
+    Rows are checked when the batch is made, hold no padding, and never change: methods return new batches.
+    `batch[3]` is a row as a dict, `batch["reward"]` is a column as a list, and a slice, a list of row numbers or a
+    list of booleans gives a smaller batch. A response token is "scored" unless the row's `mask` holds 0 for it.
+    """
 
     def __init__(self, clean_rows: Iterable[dict[str, Any]] = ()) -> None:
         self._rows = tuple(clean_rows)
 
     @classmethod
     def from_rows(cls, rows: Iterable[Mapping[str, Any]]) -> Rollouts:
-        """A batch from dicts that hold `prompt` and `response` token ids, and any other columns."""
+        """Makes a batch from dicts that hold the token ids `prompt` and `response`, and any other columns.
+
+        The values are copied. A column that is None counts as absent, and columns that sapwood does not know are
+        kept as they are. A bad value raises a `ValueError` that names its row and column.
+        """
         return cls(clean_row(row, index) for index, row in enumerate(rows))
 
     @classmethod
     def from_verl(cls, data: Any, *, temperature: float | None = None) -> Rollouts:
-        """From verl's padded or jagged batch. The temperature is required unless the data carries it."""
+        """Makes a batch from verl's DataProto, TensorDict or dict, padded or jagged. verl need not be installed.
+
+        Padding is removed and verl's keys become sapwood's columns: `uid` becomes `group`, for example.
+        `temperature` is the one that the responses were sampled at. It is required unless `data` carries it.
+        """
         return cls.from_rows(verl_rows(data, temperature))
 
     @classmethod
     def from_trajectories(cls, data: Any, *, action_dim: int, decoding: str, temperature: float) -> Rollouts:
-        """From SimpleVLA-RL's padded batch of episodes. Each call before an episode's end becomes a row."""
+        """Makes a batch from SimpleVLA-RL's padded episodes. Each call of the policy before the end becomes a row.
+
+        `action_dim` is the number of tokens in one action, and `temperature` is the one that they were sampled at.
+        `decoding` is "parallel" if `input_ids` hold the prompt alone, and "autoregressive" if they end in the response.
+        """
         return cls.from_rows(trajectory_rows(data, action_dim, decoding, temperature))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Rollouts:
-        """Reads a rollout file."""
+        """Reads a rollout file: JSON Lines with a row a line, as `save` writes it.
+
+        The file may be of any size that fits in memory, and one line may take 2 GiB. A bad line raises a
+        `ValueError` that gives its number.
+        """
         return cls(read_rows(Path(path)))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes a rollout file."""
+        """Writes a rollout file that `load` reads. It replaces `path` whole or not at all.
+
+        Your own columns are stored as JSON, so their arrays and tuples come back as lists, and the keys of their
+        dicts as strings. A value that cannot be stored, or a row of over 2 GiB, raises a `ValueError`.
+        """
         write_rows(self._rows, Path(path))
 
     @classmethod
     def concat(cls, *batches: Rollouts | Iterable[Rollouts]) -> Rollouts:
-        """The rows of several batches, given one by one or as a list."""
-        parts = [part for item in batches for part in ([item] if isinstance(item, Rollouts) else item)]
-        return cls(row for part in parts for row in part._rows)
+        """Joins batches in order. Pass them one by one, or as a list."""
+        rows: list[dict[str, Any]] = []
+        for item in batches:
+            for batch in [item] if isinstance(item, Rollouts) else item:
+                rows.extend(batch._rows)
+        return cls(rows)
 
     def to_rows(self) -> list[dict[str, Any]]:
+        """Copies of the rows, as the dicts that `from_rows` takes. Token ids and per-token values are lists."""
         return list(self)
 
     def with_columns(self, **columns: Any) -> Rollouts:
-        """A batch with these columns added or replaced. Each takes one value per row."""
+        """A new batch with these columns added or replaced. Each takes one value for each row."""
         for name, values in columns.items():
-            is_list = hasattr(values, "__len__") and not isinstance(values, str | Mapping)
-            count = len(values) if is_list and getattr(values, "ndim", 1) != 0 else None
-            if count != len(self):
-                found = f"{count} values" if count is not None else f"a single {type(values).__name__}"
-                raise ValueError(f"Column `{name}` has {found} for {len(self)} rows. Pass one value per row.")
+            _check_one_per_row(name, values, len(self))
         # A new response or mask changes what the other columns must hold.
-        recheck = not {"response", "mask"}.isdisjoint(columns)
+        recheck_all = "response" in columns or "mask" in columns
         rows = []
         for index, (row, *values) in enumerate(zip(self._rows, *columns.values(), strict=True)):
             given = dict(zip(columns, values, strict=True))
-            if recheck:
+            if recheck_all:
                 rows.append(clean_row(row | given, index))
             else:
-                frame = {name: row.get(name) for name in ("prompt", "response", "mask")}
-                checked = clean_row(frame | given, index)
+                tokens = {name: row.get(name) for name in ("prompt", "response", "mask")}
+                checked = clean_row(tokens | given, index)
                 rows.append(row | {name: checked[name] for name in given})
         return Rollouts(rows)
 
     def select(self, *names: str) -> Rollouts:
-        """A batch with only the prompt, response, mask and these columns."""
+        """A new batch with only `prompt`, `response`, `mask` and the columns named."""
         kept = {"prompt", "response", "mask", *names}
         return Rollouts({name: value for name, value in row.items() if name in kept} for row in self._rows)
 
@@ -114,13 +141,16 @@ class Rollouts:
         picks = as_array(index)
         if not picks.ndim:
             return {name: plain(name, value) for name, value in self._rows[index].items()}
-        return Rollouts(self._rows[i] for i in (np.arange(len(self))[picks] if picks.size else ()))
+        if not picks.size:  # numpy takes an empty list for floats, which cannot index
+            return Rollouts()
+        return Rollouts(self._rows[number] for number in np.arange(len(self))[picks])
 
     def __repr__(self) -> str:
         return f"Rollouts({len(self)} rows, {int(self.mask.sum())} scored tokens, columns={list(self.columns)})"
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
+        """The names of the columns that any row has, in the order in which they first appear."""
         return tuple(dict.fromkeys(name for row in self._rows for name in row))
 
     def column(self, name: str, default: Any = None) -> list[Any]:
@@ -128,37 +158,41 @@ class Rollouts:
         return [default if (value := row.get(name)) is None else value for row in self._rows]
 
     def has(self, name: str) -> np.ndarray:
-        """[R] bool: whether each row has a value in this column."""
+        """A boolean for each row: whether it has a value in this column."""
         return np.array([row.get(name) is not None for row in self._rows], dtype=bool)
 
     @_derived
     def lengths(self) -> np.ndarray:
-        """[R] response lengths."""
+        """The number of response tokens in each row, masked ones included."""
         return np.array([len(row["response"]) for row in self._rows], dtype=np.int64)
 
     @_derived
     def mask(self) -> np.ndarray:
-        """Flat bool: the scored tokens."""
+        """A boolean for each response token, row after row: whether it is scored."""
         masks = [row["mask"] if "mask" in row else np.ones(len(row["response"]), bool) for row in self._rows]
         return np.concatenate([np.zeros(0, bool), *masks])
 
     @_derived
     def scored_rows(self) -> np.ndarray:
-        """[N] the row of each scored token. Everything per scored token is in this order."""
+        """The row of each scored token. Every array with a value for each scored token is in this order."""
         return np.repeat(np.arange(len(self)), self.lengths)[self.mask]
 
     @_derived
     def scored_positions(self) -> np.ndarray:
-        """[N] each scored token's index in its response."""
-        return np.flatnonzero(self.mask) - (np.cumsum(self.lengths) - self.lengths)[self.scored_rows]
+        """Each scored token's index in its response."""
+        row_starts = np.cumsum(self.lengths) - self.lengths
+        return np.flatnonzero(self.mask) - row_starts[self.scored_rows]
 
     @_derived
     def scored_counts(self) -> np.ndarray:
-        """[R] scored tokens in each row."""
+        """The number of scored tokens in each row."""
         return np.bincount(self.scored_rows, minlength=len(self))
 
     def flat(self, name: str, default: float = np.nan) -> np.ndarray:
-        """A numeric column as a flat float64 array. A row's single number is repeated over its tokens."""
+        """A numeric column as float64, with a value for each response token, row after row.
+
+        A row's single number is repeated over its tokens, and a row with no value gets `default`.
+        """
         flat = np.empty(int(self.lengths.sum()))
         for index, (value, part) in enumerate(zip(self.column(name, default), self.split(flat), strict=True)):
             try:
@@ -171,18 +205,18 @@ class Rollouts:
         return flat
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
-        """Views of a flat array, one per row."""
+        """Cuts an array with a value for each response token into one view for each row."""
         return np.split(flat, np.cumsum(self.lengths)[:-1]) if self._rows else []
 
     def spread(self, scored: np.ndarray) -> list[np.ndarray]:
-        """One value per scored token as one array per row, as long as the response and 0 where masked."""
+        """Turns a value for each scored token into an array for each row, with 0 at its masked tokens."""
         flat = np.zeros(len(self.mask), scored.dtype)
         flat[self.mask] = scored
         return self.split(flat)
 
     @_derived
     def groups(self) -> np.ndarray:
-        """[R] groups, numbered from 0 as they appear. A row with no `group` goes by its episode."""
+        """Each row's group, numbered from 0 as they appear. An episode with no `group` is a group of its own."""
         return _numbered(
             row["group"] if row.get("group") is not None else (self._episode(index),)
             for index, row in enumerate(self._rows)
@@ -190,21 +224,29 @@ class Rollouts:
 
     @_derived
     def episodes(self) -> np.ndarray:
-        """[R] episodes, numbered from 0 as they appear. A row with no `episode` is one of its own."""
+        """Each row's episode, numbered from 0 as they appear. A row with no `episode` is one of its own."""
         return _numbered((row.get("group"), self._episode(index)) for index, row in enumerate(self._rows))
 
     def _episode(self, index: int) -> Hashable:
+        # Users' ids are ints and strings, so a tuple cannot clash with one.
         episode = self._rows[index].get("episode")
         return (index,) if episode is None else episode
 
     @_derived
     def fingerprints(self) -> np.ndarray:
-        """[R] uint64 hashes of each row's tokens: a way to order rows that ignores where they came from."""
+        """A uint64 hash of each row's tokens: a way to order rows that ignores where they came from."""
         digests = (
             hashlib.blake2b(row["prompt"].tobytes() + b"|" + row["response"].tobytes(), digest_size=8).digest()
             for row in self._rows
         )
         return np.frombuffer(b"".join(digests), dtype="<u8")
+
+
+def _check_one_per_row(name: str, values: Any, rows: int) -> None:
+    is_single = not hasattr(values, "__len__") or isinstance(values, str | Mapping) or getattr(values, "ndim", 1) == 0
+    if is_single or len(values) != rows:
+        found = f"a single {type(values).__name__}" if is_single else f"{len(values)} values"
+        raise ValueError(f"Column `{name}` has {found} for {rows} rows. Pass one value per row.")
 
 
 def _numbered(keys: Iterable[Hashable]) -> np.ndarray:

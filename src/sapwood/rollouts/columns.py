@@ -151,7 +151,8 @@ def _own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """Pixels are large and a group's rows bring equal ones, so neighbours share one copy."""
     if _COPIES.get(id(tensor)) is tensor:
         return tensor
-    last = _COPIES.get(key := (name, tensor.shape, tensor.dtype, tensor.device))
+    key = (name, tensor.shape, tensor.dtype, tensor.device)
+    last = _COPIES.get(key)
     if last is None or not torch.equal(last, tensor):
         last = tensor.detach().clone()
         _COPIES[key] = _COPIES[id(last)] = last
@@ -198,4 +199,6 @@ def plain(name: str, value: Any) -> Any:
         return copy.deepcopy(value)
     if isinstance(value, np.ndarray):
         return (value.astype(int) if name == "mask" else value).tolist()
-    return {key: x.clone() for key, x in value.items()} if isinstance(value, dict) else value
+    if name == "media" and value is not None:
+        return {key: tensor.clone() for key, tensor in value.items()}
+    return value

@@ -1,5 +1,6 @@
 """SimpleVLA-RL's padded batch: B episodes of T calls, each of K action tokens after a prompt padded to L."""
 
+import math
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -32,17 +33,13 @@ def trajectory_rows(data: Any, action_dim: int, decoding: str, temperature: floa
     if data.get("proprio", None) is not None:
         media["proprio"] = _tensor(data, "proprio", (episodes, calls, ...))
     per_call = _per_call_columns(data, responses.shape)
-    per_episode = {name: values for name in ("reward", "group") if (values := _column(data, name)) is not None}
-    for name, values in per_episode.items():
-        if np.shape(values) != (episodes,):
-            raise ValueError(
-                f"`{name}` has shape {list(np.shape(values))}, but needs one value for each of {episodes}."
-            )
+    per_episode = _per_episode_columns(data, episodes)
 
     prompt_end = ids.shape[2] - (width if decoding == "autoregressive" else 0)
     for index, episode in enumerate(fresh_ids(episodes)):
-        for call in range(-(-scored[index] // width)):
-            at, mask = (index, call), np.arange(width) < scored[index] - call * width
+        for call in range(math.ceil(scored[index] / width)):
+            at = (index, call)
+            mask = call * width + np.arange(width) < scored[index]
             response = responses[at]
             if decoding == "autoregressive":
                 response = ids[at][prompt_end:]
@@ -70,11 +67,14 @@ def _tensor(data: Any, name: str, shape: tuple[Any, ...]) -> Tensor:
     if (value := data.get(name, None)) is None:
         raise ValueError(f"The trajectories have no `{name}`.")
     tensor = torch.as_tensor(value).detach()
-    has_rank = tensor.ndim >= len(shape) if shape[-1] is ... else tensor.ndim == len(shape)
-    if not has_rank or any(isinstance(n, int) and n != size for n, size in zip(shape, tensor.shape, strict=False)):
-        wanted = ", ".join("..." if n is ... else str(n) for n in shape)
-        raise ValueError(f"`{name}` has shape {list(tensor.shape)}, but must be [{wanted}].")
-    return tensor if shape[-1] is ... else tensor.cpu()  # pixels stay where they are
+    is_open_ended = shape[-1] is ...
+    has_dimensions = tensor.ndim >= len(shape) if is_open_ended else tensor.ndim == len(shape)
+    pairs = zip(shape, tensor.shape, strict=False)
+    has_sizes = all(size == wanted for wanted, size in pairs if isinstance(wanted, int))
+    if not (has_dimensions and has_sizes):
+        described = ", ".join("..." if wanted is ... else str(wanted) for wanted in shape)
+        raise ValueError(f"`{name}` has shape {list(tensor.shape)}, but must be [{described}].")
+    return tensor if is_open_ended else tensor.cpu()  # pixels stay where they are
 
 
 def _scored_tokens(data: Any, action_dim: int, shape: tuple[int, ...]) -> list[int]:
@@ -97,6 +97,18 @@ def _scored_tokens(data: Any, action_dim: int, shape: tuple[int, ...]) -> list[i
 def _column(data: Any, name: str) -> Any:
     value = data.get(name, None)
     return data.get(_THEIR_NAMES.get(name, name), None) if value is None else value
+
+
+def _per_episode_columns(data: Any, episodes: int) -> dict[str, Any]:
+    columns = {}
+    for name in ("reward", "group"):
+        if (values := _column(data, name)) is None:
+            continue
+        shape = list(np.shape(values))
+        if shape != [episodes]:
+            raise ValueError(f"`{name}` has shape {shape}, but needs one value for each of {episodes}.")
+        columns[name] = values
+    return columns
 
 
 def _per_call_columns(data: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:

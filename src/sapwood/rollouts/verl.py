@@ -1,6 +1,6 @@
 """Reading verl's batches: padded, jagged, or whole sequences marked for SFT. verl need not be installed.
 
-B is the number of rows. A jagged tensor is one of torch's nested tensors.
+A jagged tensor is one of torch's nested tensors.
 """
 
 import math
@@ -35,7 +35,8 @@ class VerlBatch:
     """The rows of a DataProto, a TensorDict or a dict, without their padding, on the device where they are."""
 
     def __init__(self, data: Any) -> None:
-        parts = (data.meta_info, data.non_tensor_batch, data.batch) if hasattr(data, "non_tensor_batch") else (data,)
+        is_data_proto = hasattr(data, "non_tensor_batch")
+        parts = [data.meta_info, data.non_tensor_batch, data.batch] if is_data_proto else [data]
         if not all(hasattr(part, "keys") for part in parts):
             raise ValueError(f"Pass verl's batch as a DataProto, a TensorDict or a dict, not a {type(data).__name__}.")
         fields = {key: part[key] for part in parts for key in list(part.keys())}
@@ -61,8 +62,7 @@ class VerlBatch:
     def _marks_whole_sequences(self) -> bool:
         if "response_mask" in self.fields or "loss_mask" not in self.fields:
             return False
-        marks, responses = (sum(map(len, self.tensor(key).unbind())) for key in ("loss_mask", "responses"))
-        return marks > responses
+        return _total_length(self.tensor("loss_mask")) > _total_length(self.tensor("responses"))
 
     def _attended(self, shape: Sequence[int]) -> Tensor:
         attended = self.tensor("attention_mask").bool()
@@ -76,37 +76,51 @@ class VerlBatch:
             self._real = self._attended(ids.shape).unbind()
         sequences = _strip(ids, self._real)
         marks = self._unpadded("loss_mask", [len(row) for row in sequences], self._real)
-        # Nothing predicts a row's first token, even if it is marked. The prompt ends at the first that can be scored.
-        starts = [1 + int((mark[1:] != 0).cumsum(0).eq(0).sum()) for mark in marks]
-        prompts = [row[:start] for row, start in zip(sequences, starts, strict=True)]
-        responses, masks = ([row[i:] for row, i in zip(rows, starts, strict=True)] for rows in (sequences, marks))
+        prompts, responses, masks = [], [], []
+        for sequence, mark in zip(sequences, marks, strict=True):
+            # Nothing predicts the first token, even if it is marked. The prompt ends at the first that can be scored.
+            marked_so_far = (mark[1:] != 0).cumsum(0)
+            start = 1 + int((marked_so_far == 0).sum())
+            prompts.append(sequence[:start])
+            responses.append(sequence[start:])
+            masks.append(mark[start:])
         return prompts, responses, masks
 
     def _cut_responses(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         answers = self.tensor("responses")
         has_prompts = "prompts" in self.fields or "input_ids" not in self.fields
-        starts = self.tensor("prompts" if has_prompts else "input_ids")
-        if starts.size(0) != answers.size(0):
-            raise ValueError(f"verl's batch has {starts.size(0)} prompts for {answers.size(0)} `responses`.")
+        # Without `prompts`, they are cut from the front of the whole sequences.
+        fronts = self.tensor("prompts" if has_prompts else "input_ids")
+        if fronts.size(0) != answers.size(0):
+            raise ValueError(f"verl's batch has {fronts.size(0)} prompts for {answers.size(0)} `responses`.")
         if answers.is_nested:
-            prompts, responses = list(starts.unbind()), list(answers.unbind())
-            if not starts.is_nested:
+            if not fronts.is_nested:
                 raise ValueError("`responses` is jagged, so `prompts` must be too.")
+            prompts, responses = list(fronts.unbind()), list(answers.unbind())
         else:
-            width = self.tensor("attention_mask").size(1) - answers.size(1)
-            attended = self._attended((len(answers), starts.size(1) + answers.size(1)) if has_prompts else starts.shape)
-            self._real, self._real_response = attended.unbind(), attended[:, width:].unbind()
-            prompts = _strip(starts, attended[:, : starts.size(1)].unbind())
+            shape = (len(answers), fronts.size(1) + answers.size(1)) if has_prompts else fronts.shape
+            attended = self._attended(shape)
+            prompt_width = attended.size(1) - answers.size(1)
+            self._real = attended.unbind()
+            self._real_response = attended[:, prompt_width:].unbind()
+            prompts = _strip(fronts, attended[:, : fronts.size(1)].unbind())
             responses = _strip(answers, self._real_response)
         if not has_prompts:
             prompts = [row[: len(row) - len(answer)] for row, answer in zip(prompts, responses, strict=True)]
-        if not (key := next((key for key in ("response_mask", "loss_mask") if key in self.fields), None)):
-            return prompts, responses, [torch.ones_like(row) for row in responses]
+        return prompts, responses, self._response_masks(responses)
+
+    def _response_masks(self, responses: list[Tensor]) -> list[Tensor]:
+        key = self._first_present("response_mask", "loss_mask")
+        if key is None:
+            return [torch.ones_like(row) for row in responses]
         masks = self._unpadded(key, [len(row) for row in responses], self._real_response)
         for index, (padded, mask) in enumerate(zip(self.tensor(key).unbind(), masks, strict=True)):
             if len(padded) != len(mask) and padded.count_nonzero() != mask.count_nonzero():
                 raise ValueError(f"Row {index}: `{key}` marks padding, which cannot be scored.")
-        return prompts, responses, masks
+        return masks
+
+    def _first_present(self, *keys: str) -> str | None:
+        return next((key for key in keys if key in self.fields), None)
 
     def _unpadded(self, key: str, lengths: list[int], real: Sequence[Tensor] | None) -> list[Tensor]:
         values = self.tensor(key)
@@ -127,25 +141,30 @@ class VerlBatch:
 
     def key_of(self, column: str) -> str | None:
         """Where the data has one of sapwood's columns, or the user's own."""
-        return next((key for key in (*COLUMNS.get(column, ()), column) if key in self.fields), None)
+        return self._first_present(*COLUMNS.get(column, ()), column)
 
     def per_token(self, key: str) -> list[Tensor]:
         """One value for each response token, from as many or from one for the row."""
         lengths = [len(row) for row in self.responses]
-        if (values := torch.as_tensor(self.fields[key])).dim() == 1:
+        values = torch.as_tensor(self.fields[key])
+        if values.dim() == 1:
             return [value.expand(length) for value, length in zip(self._sized(key, values), lengths, strict=True)]
         if not self.is_sft:
             return self._unpadded(key, lengths, self._real_response)
         starts = [len(prompt) for prompt in self.prompts]
-        rows = self._unpadded(key, [start + length for start, length in zip(starts, lengths, strict=True)], self._real)
+        whole_lengths = [start + length for start, length in zip(starts, lengths, strict=True)]
+        rows = self._unpadded(key, whole_lengths, self._real)
         return [row[start:] for row, start in zip(rows, starts, strict=True)]
 
     def per_row(self, key: str) -> list[Any]:
         """One value for each row, from as many or from one for the batch."""
-        values = self.fields.get(key)
-        values = values.tolist() if values is not None and hasattr(values, "tolist") else values
-        values = self._sized(key, values) if isinstance(values, list | tuple) else [values] * len(self)
-        return [value.data if type(value).__name__ == "NonTensorData" else value for value in values]
+        values: Any = self.fields.get(key)
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        if not isinstance(values, list | tuple):
+            values = [values] * len(self)
+        # tensordict wraps what is no tensor. It goes by name here, as tensordict need not be installed.
+        return [value.data if type(value).__name__ == "NonTensorData" else value for value in self._sized(key, values)]
 
     def _sized(self, key: str, values: Any) -> Any:
         if len(values) != len(self):
@@ -168,12 +187,17 @@ class VerlBatch:
         return media or None
 
 
+def _total_length(values: Tensor) -> int:
+    return sum(len(row) for row in values.unbind())
+
+
 def _strip(values: Tensor, real: Sequence[Tensor] | None) -> list[Tensor]:
     rows = values.unbind()
     return list(rows) if real is None else [row[keep] for row, keep in zip(rows, real, strict=True)]
 
 
 def verl_rows(data: Any, temperature: float | None) -> Iterator[dict[str, Any]]:
+    """The rows of verl's batch, as `Rollouts.from_rows` takes them."""
     batch = VerlBatch(data)
     if batch.is_sft and "input_ids" not in batch.fields:
         raise ValueError("verl's batch has a `loss_mask` over whole sequences, but no `input_ids`.")
@@ -181,21 +205,28 @@ def verl_rows(data: Any, temperature: float | None) -> Iterator[dict[str, Any]]:
         raise ValueError("`routed_experts` is not supported: sapwood does not replay the sampler's routing.")
     per_token = {name: batch.per_token(key) for name in COLUMNS if (key := batch.key_of(name))}
     per_row = {name: batch.per_row(key) for name, key in _ROW_COLUMNS.items() if key in batch.fields}
-    inputs, raw_media, carried = map(batch.per_row, ("multi_modal_inputs", "multi_modal_data", "temperature"))
+    columns = per_token | per_row
+    inputs = batch.per_row("multi_modal_inputs")
+    raw_media = batch.per_row("multi_modal_data")
+    temperatures = batch.per_row("temperature")
     for index in range(len(batch)):
-        row = {"prompt": batch.prompts[index], "response": batch.responses[index], "mask": batch.masks[index]}
-        row |= {name: column[index] for name, column in (per_token | per_row).items()}
-        extra: dict[str, Any] = {"temperature": _temperature(temperature, carried[index])}
+        row: dict[str, Any] = {
+            "prompt": batch.prompts[index],
+            "response": batch.responses[index],
+            "mask": batch.masks[index],
+        }
+        row |= {name: column[index] for name, column in columns.items()}
+        row["temperature"] = _temperature(temperature, temperatures[index])
         if "token_rewards" in row:
             # verl puts the outcome on the last token, even a masked one.
-            extra["reward"] = row["token_rewards"].double().nansum()
+            row["reward"] = row["token_rewards"].double().nansum()
         if (media := batch.media(index, inputs[index])) is not None:
-            extra["media"] = media
+            row["media"] = media
         elif raw_media[index] and any(item is not None and item != [] for item in raw_media[index].values()):
             raise ValueError(
                 f"Row {index} has `multi_modal_data` but no `multi_modal_inputs`. Run the processor first."
             )
-        yield row | extra
+        yield row
 
 
 def _temperature(given: float | None, carried: float | None) -> float:
