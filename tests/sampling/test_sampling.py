@@ -114,3 +114,14 @@ def test_a_seed_gives_the_same_samples_whichever_way_they_are_decoded():
 def test_mistakes_in_sampling_are_named(prompts, settings, message):
     with pytest.raises(ValueError, match=message):
         sw.sample(sw.load_policy(tiny_model()), prompts, max_new_tokens=1, **settings)
+
+
+def test_with_a_seed_for_each_prompt_its_samples_do_not_depend_on_the_others():
+    policy = sw.load_policy(tiny_model(), precision="fp32")
+    together = sw.sample(policy, PROMPTS, n=2, max_new_tokens=8, seed=[5, 6, 7, 8, 9])["response"]
+    assert sw.sample(policy, PROMPTS[3:0:-2], n=2, max_new_tokens=8, seed=[8, 6])["response"] == [
+        together[row] for row in (6, 7, 2, 3)
+    ]
+    assert len({tuple(together[row]) for row in (0, 1, 6, 7)}) == 4
+    with pytest.raises(ValueError, match="2 seeds for 5 prompts"):
+        sw.sample(policy, PROMPTS, max_new_tokens=1, seed=[1, 2])

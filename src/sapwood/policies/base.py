@@ -106,6 +106,14 @@ class Policy(nn.Module):
         """Raises ValueError, naming the row, if it cannot be sampled from. Each response is one placeholder token."""
         raise NotImplementedError
 
+    def laid_out(self, batch: Rollouts) -> Rollouts:
+        """The rows as its `runner` takes them. A policy may add tokens to a prompt, as OpenVLA does for its images."""
+        return batch
+
+    def plain_form(self, batch: Rollouts) -> tuple[Any, Rollouts]:
+        """If it has `traits`: the model and the rows from which `sapwood.reference` gets this policy's scores."""
+        return self.model, self.laid_out(batch)
+
     def end_tokens(self) -> list[int]:
         """The tokens that end a response."""
         return []

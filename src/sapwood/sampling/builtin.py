@@ -24,14 +24,15 @@ def sample(
     n: int = 1,
     max_new_tokens: int,
     temperature: float = 1.0,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     media: Sequence[Mapping[str, Any] | None] | None = None,
     stop: int | Iterable[int] | None = None,
 ) -> Rollouts:
     """`n` responses to each prompt, in order. Temperature 0 is greedy.
 
     A response ends with the model's end token, or one of the `stop` tokens, which stays in it; otherwise it is
-    `truncated`. With no seed, one is drawn from torch's generator. On a sharded policy every rank must call it,
+    `truncated`. With no seed, one is drawn from torch's generator. With a list of seeds, one for each prompt, a
+    prompt's draws depend on neither the other prompts nor the rank. On a sharded policy every rank must call it,
     with prompts of its own or none.
     """
     require_policy(policy, "`sample`")
@@ -48,24 +49,36 @@ def sample(
         # A response of one token makes the planner compute each whole prompt and read its last position.
         batch = Rollouts.from_rows({"prompt": prompt, "response": [0]} for prompt in prompts)
         batch = batch if media is None else batch.with_columns(media=media)
-        seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
+        seeds, numbers = random_keys(seed, len(batch), n)
 
         def choose(logits: Tensor, rows: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-            # Ranks that pass the same seed and prompts still draw different samples.
-            return draw(logits, temperature, uniform(seed, rows + (rank() << 40), step))
+            return draw(logits, temperature, uniform(seeds[rows], numbers[rows], step))
 
         policy.check_prompts(batch, max_new_tokens)
         with torch.no_grad(), policy.running():
             if policy.samples_itself:
                 rows = policy.sample_responses(batch, n=n, max_new_tokens=max_new_tokens, draw=choose)
             else:
-                rows = decode(policy, batch, n, max_new_tokens, choose, stops + policy.end_tokens())
+                rows = decode(policy, policy.laid_out(batch), n, max_new_tokens, choose, stops + policy.end_tokens())
     groups, images = fresh_ids(len(batch)), batch.column("media")
     for number, prompt in enumerate(batch.column("prompt")):
         for row in rows[number * n : (number + 1) * n]:
             row |= {"prompt": prompt, "group": groups[number], "temperature": temperature}
             row |= {} if images[number] is None else {"media": images[number]}
     return Rollouts.from_rows(rows)
+
+
+def random_keys(seed: Any, prompts: int, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """[prompts * n] each: a sample's seed, and its number among the samples of that seed."""
+    if seed is None:
+        seed = torch.randint(2**62, ())
+    samples = np.arange(prompts * n)
+    if not np.ndim(seed):
+        # Ranks that pass the same seed and prompts still draw different samples.
+        return np.full(len(samples), int(seed) % 2**64, np.uint64), samples + (rank() << 40)
+    if len(seed) != prompts:
+        raise ValueError(f"`seed` lists {len(seed)} seeds for {prompts} prompts. Pass one number, or one for each.")
+    return np.array([int(each) % 2**64 for each in seed], np.uint64).repeat(n), samples % n
 
 
 def decode(

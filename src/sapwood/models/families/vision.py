@@ -10,7 +10,7 @@ _GRIDS = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen
 _TILES = {"idefics3", "smolvlm"}
 # Their images only replace embeddings, move positions or add to early layers. Other models' images may change who
 # attends to whom (Gemma 3), which no comparison without an image can see: those rows take the model's own way.
-_SHARING = _GRIDS | _TILES | {"llava", "llava_next", "mistral3"}
+_SHARING = _GRIDS | _TILES | {"llava", "llava_next", "mistral3", "openvla"}
 
 
 def shares_images(model: Any) -> bool:
@@ -59,6 +59,8 @@ def count_features(model: Any, modality: str, media: Mapping[str, Tensor]) -> in
         has_class_token = config.vision_config.model_type == "clip_vision_model"
         drops_first = config.vision_feature_select_strategy == "default"
         return len(pixels) * (_patches(config, pixels) + has_class_token - drops_first)
+    if family == "openvla":
+        return model.count_patches(media["pixel_values"])
     if family == "gemma3":
         return len(_pixels(media, "images")) * config.mm_tokens_per_image
     return None
@@ -78,6 +80,9 @@ def _patches(config: Any, pixels: Tensor) -> int:
 def noise_image(model: Any, generator: torch.Generator, size: int = 1) -> tuple[list[int], dict[str, Tensor]] | None:
     """Tokens and media for one image of noise, if the family's inputs are known. Some can vary in `size`."""
     config, family = model.config, model.config.model_type
+    if family == "openvla":
+        pixels = torch.randn(1, 6 * size, config.image_size, config.image_size, generator=generator)
+        return [config.image_token_id] * model.count_patches(pixels), {"pixel_values": pixels}
     if family not in _GRIDS | _TILES | {"llava", "gemma3"}:
         return None
     vision = config.vision_config
