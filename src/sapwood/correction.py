@@ -4,16 +4,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.advantages.union import over_ranks
+from sapwood.advantages.union import over_columns
 from sapwood.losses.columns import Columns
 from sapwood.losses.kl import MAX_EXPONENT, estimate
 from sapwood.losses.rules import Reject, Reweight, Rule, Rules, guarded
+from sapwood.metrics import Maximum, Minimum, as_floats
 from sapwood.rollouts import Rollouts
 
 __all__ = ["Reject", "Reweight", "apply", "diagnostics"]
 
+_METRIC_TYPES: dict[str, type[float]] = {
+    "max_abs_diff": Maximum,
+    "log_ppl_diff_max": Maximum,
+    "log_ppl_diff_min": Minimum,
+}
 
-@over_ranks
+
+@over_columns("old_log_probs", "rollout_log_probs")
 def apply(batch: Rollouts, *rules: Rule, mask_dropped: bool = False) -> Rollouts:
     """Writes the rules' weights to `is_weights`, which every policy loss applies.
 
@@ -25,7 +32,9 @@ def apply(batch: Rollouts, *rules: Rule, mask_dropped: bool = False) -> Rollouts
         raise ValueError('Pass one rule or more, with policy="old". Give the others to the loss, as its `correction`.')
     tokens = Columns(batch).tokens("correction.apply")
     vars(tokens).update(combined.constants(tokens))
-    columns = {"is_weights": combined.weights(tokens)} | ({"mask": combined.kept(tokens)} if mask_dropped else {})
+    columns = {"is_weights": combined.weights(tokens)}
+    if mask_dropped:
+        columns["mask"] = combined.kept(tokens)
     return batch.with_columns(**{name: batch.spread(values.numpy()) for name, values in columns.items()})
 
 
@@ -36,6 +45,13 @@ def diagnostics(
 
     It covers the rows of `batch` that have the columns, among the [R] `computed`. The learner reports it.
     """
+    return as_floats(sampler_metrics(batch, computed, log_probs))
+
+
+def sampler_metrics(
+    batch: Rollouts, computed: np.ndarray | None, log_probs: Tensor | np.ndarray | None
+) -> dict[str, float]:
+    """`diagnostics`, in the types that say how each merges over steps."""
     columns = Columns(batch)
     sampler, rows = columns["rollout_log_probs"], columns["row"]
     wanted = torch.from_numpy(columns.present("rollout_log_probs"))
@@ -50,7 +66,7 @@ def diagnostics(
     for name, (trainer, among) in policies.items():
         if among.any():
             metrics |= _gap(f"sampler/{name}", trainer[among], sampler[among], rows[among])
-    return {name: float(value) for name, value in metrics.items()}
+    return metrics
 
 
 def _row_means(values: Tensor, rows: Tensor) -> Tensor:
@@ -58,11 +74,12 @@ def _row_means(values: Tensor, rows: Tensor) -> Tensor:
     return (torch.bincount(rows, values) / counts)[counts > 0]
 
 
-def _perplexity(prefix: str, row_means: Tensor) -> dict[str, Tensor]:
-    return {f"{prefix}/log_ppl": -row_means.mean(), f"{prefix}/ppl": (-row_means).clamp(max=MAX_EXPONENT).exp().mean()}
+def _perplexity(prefix: str, row_means: Tensor) -> dict[str, float]:
+    perplexities = (-row_means).clamp(max=MAX_EXPONENT).exp()
+    return {f"{prefix}/log_ppl": float(-row_means.mean()), f"{prefix}/ppl": float(perplexities.mean())}
 
 
-def _gap(prefix: str, trainer: Tensor, sampler: Tensor, rows: Tensor) -> dict[str, Tensor]:
+def _gap(prefix: str, trainer: Tensor, sampler: Tensor, rows: Tensor) -> dict[str, float]:
     def chi_squared(log_ratios: Tensor) -> Tensor:
         return (2 * guarded(log_ratios)).expm1().mean()
 
@@ -81,6 +98,5 @@ def _gap(prefix: str, trainer: Tensor, sampler: Tensor, rows: Tensor) -> dict[st
         "log_ppl_diff_min": row_gaps.min(),
         "ppl_ratio": row_gaps.clamp(max=MAX_EXPONENT).exp().mean(),
     }
-    return {f"{prefix}/{name}": value for name, value in metrics.items()} | _perplexity(
-        prefix, _row_means(trainer, rows)
-    )
+    typed = {f"{prefix}/{name}": _METRIC_TYPES.get(name, float)(value) for name, value in metrics.items()}
+    return typed | _perplexity(prefix, _row_means(trainer, rows))

@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from types import ModuleType
 
 
@@ -15,6 +16,16 @@ class RowError(ValueError):
 
     def __str__(self) -> str:
         return "".join(map(str, self.args))
+
+
+@contextmanager
+def renaming_rows(name: Callable[[int], int | str]) -> Iterator[None]:
+    """A `RowError` in the block leaves it with `name(row)` in place of each row number."""
+    try:
+        yield
+    except RowError as error:
+        error.args = tuple(name(int(part)) if isinstance(part, Integral) else part for part in error.args)
+        raise
 
 
 class UserCodeError(ValueError):

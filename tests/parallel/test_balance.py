@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood as sw
-from sapwood.distributed.union import MEDIA_NAME
+from sapwood.distributed.media import MEDIA_NAME
 from sapwood.learner.balance import deal_rows
-from sapwood.learner.lockstep import in_step, turns_of
+from sapwood.learner.schedule import Node, aligned, largest_first
 from sapwood.parallel.sequence import deal_heads
 from sapwood.plan import plan_passes
 from tests.support.models import forests
@@ -67,18 +67,19 @@ def test_rows_with_equal_images_stay_together():
 
 
 @given(st.lists(forests, min_size=1, max_size=4), st.sampled_from([1, 5, 16]))
-def test_all_ranks_get_one_outline_and_each_pass_stays_under_its_own_prefix(shares, max_tokens):
-    def placed(turns, prefix=None):
-        for turn in turns:
-            yield from ((id(work), prefix) for work in [turn.work] if work)
-            yield from placed(turn.inside, id(turn.work) if turn.work else prefix)
+def test_all_ranks_get_one_shape_and_each_pass_stays_under_its_own_prefix(shares, max_tokens):
+    def placed(nodes, prefix=None):
+        for node in nodes:
+            yield from ((id(work), prefix) for work in [node.work] if work)
+            yield from placed(node.children, id(node.work) if node.work else prefix)
 
     batches = map(sw.Rollouts.from_rows, shares)
-    ranks = [turns_of(plan_passes(x, np.flatnonzero(x.scored_counts), "tree", max_tokens, hold=True)) for x in batches]
-    ordered = [in_step(ranks, own) for own in range(len(ranks))]
-    for given_turns, turns in zip(ranks, ordered, strict=True):
-        assert [turn.outline() for turn in turns] == [turn.outline() for turn in ordered[0]]
-        assert Counter(placed(turns)) == Counter(placed(given_turns))
+    plans = [plan_passes(x, np.flatnonzero(x.scored_counts), "tree", max_tokens, hold=True) for x in batches]
+    ranks = [largest_first(map(Node.of, passes)) for passes in plans]
+    ordered = [aligned(ranks, own) for own in range(len(ranks))]
+    for given_nodes, nodes in zip(ranks, ordered, strict=True):
+        assert [node.shape() for node in nodes] == [node.shape() for node in ordered[0]]
+        assert Counter(placed(nodes)) == Counter(placed(given_nodes))
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 16))

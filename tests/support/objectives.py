@@ -27,7 +27,9 @@ class Result:
             for name in MODEL_OUTPUTS
             if name in batch.columns
         }
-        objective = Objective(loss, batch, score=lambda names: outputs, skip_zero_advantage=False)
+        objective = Objective(
+            loss, batch, scores={name: x.detach() for name, x in outputs.items()}, skip_zero_advantage=False
+        )
         passes = [np.flatnonzero(batch.scored_rows == row) for row in np.flatnonzero(objective.computed)]
         total = sum(
             (objective.value(index, {name: x[index] for name, x in outputs.items()}) for index in passes),

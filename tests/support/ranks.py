@@ -22,7 +22,7 @@ import torch.distributed as dist
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "sapwood.learner.spread",
+        "sapwood.parallel.sharding",
         "sapwood.learner.saving",
         "sapwood.checks.cluster",
         "sapwood.advantages",

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from sapwood.advantages.statistics import Sets
+from sapwood.errors import RowError
 from sapwood.losses.columns import Columns, missing
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.columns import as_array
@@ -31,7 +32,7 @@ class Episodes:
         repeated = (np.diff(self.of_row[order]) == 0) & (np.diff(steps[order]) == 0)
         if repeated.any():
             first, second = order[repeated.argmax() :][:2]
-            raise ValueError(f"Rows {first} and {second} have the same `group`, `episode` and `step`.")
+            raise RowError("Rows ", first, " and ", second, " have the same `group`, `episode` and `step`.")
         return order
 
     @cached_property
@@ -69,7 +70,7 @@ class Episodes:
                 if (number := as_array(value)).ndim or np.isinf(number):
                     raise ValueError(f"must be one finite number or None, not {value!r:.60}")
             except ValueError as error:
-                raise ValueError(f"Row {row}: `{name}` {error}.") from None
+                raise RowError("Row ", row, f": `{name}` {error}.") from None
             numbers[row] = number
         return numbers
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.statistics import one_set
-from sapwood.advantages.union import over_ranks
+from sapwood.advantages.union import fingerprints, over_columns
 from sapwood.losses.columns import scored
 from sapwood.losses.settings import check_range
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.ids import uniform
 
 
-@over_ranks
+@over_columns()
 def drop_uniform_groups(batch: Rollouts, *, min_std: float = 0.0) -> Rollouts:
     """Keeps the groups whose rewards have a standard deviation above `min_std`. A group of one has none."""
     check_range(0, min_std=min_std)
@@ -21,7 +21,7 @@ def drop_uniform_groups(batch: Rollouts, *, min_std: float = 0.0) -> Rollouts:
     return batch[(episodes.groups.std(episodes.rewards) > min_std)[episodes.of_row]]
 
 
-@over_ranks
+@over_columns()
 def keep_groups(batch: Rollouts, *, low: float = -math.inf, high: float = math.inf) -> Rollouts:
     """Keeps the groups whose mean reward, such as a success rate, is from `low` to `high`."""
     check_range(low=low)
@@ -33,7 +33,7 @@ def keep_groups(batch: Rollouts, *, low: float = -math.inf, high: float = math.i
     return batch[((low <= means + slack) & (means - slack <= high))[episodes.of_row]]
 
 
-@over_ranks
+@over_columns("advantages", "rollout_log_probs", "old_entropy")
 def clip_b(batch: Rollouts, *, mu: float = 2.5) -> Rollouts:
     """Masks tokens of negative advantage whose entropy score is `mu` deviations below the batch's mean.
 
@@ -45,7 +45,7 @@ def clip_b(batch: Rollouts, *, mu: float = 2.5) -> Rollouts:
     return _without(batch, outlying & (scored(batch, "advantages", "clip_b") < 0))
 
 
-@over_ranks
+@over_columns("advantages", "old_log_probs", "old_entropy", "necs")
 def clip_v(batch: Rollouts, *, mu: float = 8.5, max_fraction: float = 1e-4) -> Rollouts:
     """As `clip_b`, but from `old_log_probs`, against each token's own expected score, the column `necs`.
 
@@ -58,7 +58,7 @@ def clip_v(batch: Rollouts, *, mu: float = 8.5, max_fraction: float = 1e-4) -> R
     dropped = _outlying(gaps, mu) & (advantages <= 0)
     if dropped.sum() > max_fraction * len(gaps):
         dropped &= advantages < 0
-        ties = uniform(batch.fingerprints[batch.scored_rows], batch.scored_positions)
+        ties = uniform(fingerprints(batch)[batch.scored_rows], batch.scored_positions)
         ranks = one_set(len(gaps)).rank(~dropped, -gaps, ties, advantages)
         dropped &= ranks < max(1, int(max_fraction * len(gaps)))
     return _without(batch, dropped)

@@ -7,7 +7,8 @@ import numpy as np
 from sapwood.advantages.declarations import declares
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.statistics import Sets, discounted_sums, divide, one_set, whitened
-from sapwood.advantages.union import over_ranks
+from sapwood.advantages.union import fingerprints, over_columns
+from sapwood.errors import RowError
 from sapwood.losses.columns import missing, scored
 from sapwood.losses.settings import check_choice, check_range
 from sapwood.rollouts import Rollouts
@@ -21,7 +22,7 @@ def _standardised(sets: Sets, values: np.ndarray, eps: float) -> np.ndarray:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns(by_options=lambda options: ["old_log_probs"] if options.get("rank_penalty") else [])
 def grpo(
     batch: Rollouts,
     normalize: bool = True,
@@ -45,7 +46,7 @@ def grpo(
     sizes = groups.count(rewards)
     if rank_penalty:
         likelihood = divide(episodes.total(scored(batch, "old_log_probs", "grpo")), episodes.token_counts)
-        ranks = groups.rank(np.isnan(rewards), likelihood, batch.fingerprints[episodes.last_row], rewards)
+        ranks = groups.rank(np.isnan(rewards), likelihood, fingerprints(batch)[episodes.last_row], rewards)
         rewards = rewards * (1 - rank_penalty * divide(ranks, sizes))
     kept = (sizes == 1) & keep_singletons
     advantages = np.where(kept, rewards, groups.centred(rewards))
@@ -56,7 +57,7 @@ def grpo(
     return episodes.with_advantages(advantages / episodes.sizes if divide_by_steps else advantages)
 
 
-@over_ranks
+@over_columns()
 def reinforce(batch: Rollouts) -> Rollouts:
     """The reward itself."""
     episodes = Episodes(batch, "reinforce")
@@ -64,7 +65,7 @@ def reinforce(batch: Rollouts) -> Rollouts:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def rloo(batch: Rollouts, *, keep_singletons: bool = False) -> Rollouts:
     """The reward less the mean of the others in its group."""
     episodes = Episodes(batch, "rloo")
@@ -75,7 +76,7 @@ def rloo(batch: Rollouts, *, keep_singletons: bool = False) -> Rollouts:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def opmd(batch: Rollouts, *, tau: float = 1.0) -> Rollouts:
     """The reward less its group's soft maximum, tau * log(mean(exp(reward / tau)))."""
     check_range(0, strict=True, tau=tau)
@@ -85,7 +86,7 @@ def opmd(batch: Rollouts, *, tau: float = 1.0) -> Rollouts:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def asymre(batch: Rollouts, *, shift: float = -0.1) -> Rollouts:
     """The reward less a baseline of its group's mean plus `shift`."""
     check_range(strict=True, shift=shift)
@@ -94,7 +95,7 @@ def asymre(batch: Rollouts, *, shift: float = -0.1) -> Rollouts:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def opo(batch: Rollouts) -> Rollouts:
     """The reward less its group's mean, weighted by scored tokens."""
     episodes = Episodes(batch, "opo")
@@ -102,7 +103,7 @@ def opo(batch: Rollouts) -> Rollouts:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def gpg(batch: Rollouts, *, count: str = "signal", norm: float = 1.0) -> Rollouts:
     """The centred reward, over `norm` and the share of episodes that count.
 
@@ -118,7 +119,7 @@ def gpg(batch: Rollouts, *, count: str = "signal", norm: float = 1.0) -> Rollout
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def pass_at_k(batch: Rollouts, normalize: bool = True, *, eps: float = EPS) -> Rollouts:
     """A group's best episode gets its lead over the second best. The others get 0."""
     check_range(0, eps=eps)
@@ -130,7 +131,7 @@ def pass_at_k(batch: Rollouts, normalize: bool = True, *, eps: float = EPS) -> R
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns()
 def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
     """The centred reward, whitened over the batch's tokens."""
     episodes = Episodes(batch, "reinforce_pp_baseline")
@@ -138,7 +139,7 @@ def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
 
 
 @declares(compares_groups=True)
-@over_ranks
+@over_columns(by_options=lambda options: options.get("weights") or [])
 def gdpo(batch: Rollouts, *, weights: Mapping[str, float] | None = None, eps: float = EPS) -> Rollouts:
     """GRPO on each reward column in `weights` separately; their weighted sum is whitened over the batch's tokens."""
     episodes = Episodes(batch, "gdpo")
@@ -151,7 +152,7 @@ def gdpo(batch: Rollouts, *, weights: Mapping[str, float] | None = None, eps: fl
 
 
 @declares(needs=("state",), compares_groups=True)
-@over_ranks
+@over_columns()
 def gigpo(
     batch: Rollouts,
     normalize: bool = False,
@@ -188,6 +189,6 @@ def _states(batch: Rollouts, across_groups: bool) -> Sets:
             raise missing("gigpo", "state", row)
         state = state.tolist() if hasattr(state, "tolist") else state
         if not isinstance(state, int | str):
-            raise ValueError(f"Row {row}: `state` must be an int or a string, not {state!r:.60}.")
+            raise RowError("Row ", row, f": `state` must be an int or a string, not {state!r:.60}.")
         labels[row] = numbers.setdefault((0 if across_groups else group, state), len(numbers))
     return Sets(labels)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sapwood.advantages.episodes import Episodes
-from sapwood.advantages.union import over_ranks
+from sapwood.advantages.union import over_columns
 from sapwood.losses.columns import Columns
 from sapwood.losses.kl import estimate
 from sapwood.losses.settings import check_range
@@ -16,7 +16,7 @@ def _kl(batch: Rollouts, estimator: str, cap: float | None, who: str) -> np.ndar
     return estimate(estimator, tokens.old_log_probs - tokens.ref_log_probs, cap).numpy()
 
 
-@over_ranks
+@over_columns("old_log_probs", "ref_log_probs")
 def kl_penalty(batch: Rollouts, coefficient: float, estimator: str = "k1", *, cap: float | None = None) -> Rollouts:
     """Takes each token's KL, of `old_log_probs` from `ref_log_probs`, off `token_rewards`. Call it before an estimator.
 
@@ -33,7 +33,7 @@ def kl_penalty(batch: Rollouts, coefficient: float, estimator: str = "k1", *, ca
     return batch.with_columns(reward=[None if np.isnan(reward) else reward for reward in rewards])
 
 
-@over_ranks
+@over_columns("old_log_probs", "ref_log_probs")
 def mean_kl(batch: Rollouts, estimator: str = "k1", *, cap: float | None = None) -> float:
     """The mean over rows of their tokens' mean KL, which is what `losses.AdaptiveKL` is told."""
     counts = batch.scored_counts

@@ -11,7 +11,7 @@ import numpy as np
 from sapwood.advantages.declarations import declares
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.statistics import Sets, discounted_sums, whitened
-from sapwood.advantages.union import over_ranks
+from sapwood.advantages.union import over_columns
 from sapwood.losses.columns import scored
 from sapwood.losses.settings import check_range
 from sapwood.rollouts import Rollouts
@@ -28,7 +28,7 @@ def _with_returns(episodes: Episodes, advantages: np.ndarray, returns: np.ndarra
 
 
 @declares(needs=("values",))
-@over_ranks
+@over_columns()
 def gae(batch: Rollouts, *, gamma: float = 1.0, lam: float = 1.0, whiten: bool = False) -> Rollouts:
     """Generalised advantage estimation from `values`. It also writes `returns`, the critic's targets."""
     check_range(0, 1, gamma=gamma, lam=lam)
@@ -41,7 +41,7 @@ def gae(batch: Rollouts, *, gamma: float = 1.0, lam: float = 1.0, whiten: bool =
     return _with_returns(episodes, whitened(advantages) if whiten else advantages, values + np.nan_to_num(advantages))
 
 
-@over_ranks
+@over_columns()
 def reinforce_pp(batch: Rollouts, *, gamma: float = 1.0) -> Rollouts:
     """REINFORCE++: the discounted reward to go, whitened over the batch's tokens."""
     check_range(0, 1, gamma=gamma)
@@ -51,7 +51,7 @@ def reinforce_pp(batch: Rollouts, *, gamma: float = 1.0) -> Rollouts:
 
 
 @declares(needs=("reward_baseline",))
-@over_ranks
+@over_columns()
 def remax(batch: Rollouts) -> Rollouts:
     """The reward to go, less `reward_baseline`: the reward of the greedy response to the same prompt."""
     episodes = Episodes(batch, "remax")
@@ -61,7 +61,7 @@ def remax(batch: Rollouts) -> Rollouts:
 
 
 @declares(needs=("old_log_probs", "sum_pi_squared"), compares_groups=True)
-@over_ranks
+@over_columns("is_weights")
 def token_baseline(batch: Rollouts, *, zero_tail: bool = True, count_masked: bool = False) -> Rollouts:
     """The optimal token baseline: at each time, the group's mean reward to go, weighted by gradient norm so far.
 
@@ -96,7 +96,7 @@ def token_baseline(batch: Rollouts, *, zero_tail: bool = True, count_masked: boo
 
 
 @declares(needs=("old_log_probs", "teacher_log_probs"))
-@over_ranks
+@over_columns()
 def distill(batch: Rollouts, *, coefficient: float = 1.0) -> Rollouts:
     """On-policy distillation: `teacher_log_probs` less `old_log_probs`, which descends KL(student || teacher)."""
     check_range(strict=True, coefficient=coefficient)
@@ -105,7 +105,7 @@ def distill(batch: Rollouts, *, coefficient: float = 1.0) -> Rollouts:
 
 
 @declares(needs=("old_log_probs", "teacher_log_probs"))
-@over_ranks
+@over_columns()
 def jsd(batch: Rollouts, *, teacher_weight: float = 0.5, coefficient: float = 1.0) -> Rollouts:
     """Distillation that descends the Jensen-Shannon divergence, whose mixture gives the teacher `teacher_weight`."""
     check_range(0, 1, strict=True, teacher_weight=teacher_weight)
@@ -116,7 +116,7 @@ def jsd(batch: Rollouts, *, teacher_weight: float = 0.5, coefficient: float = 1.
     return batch.with_columns(advantages=batch.spread(advantages))
 
 
-@over_ranks
+@over_columns("advantages")
 def whiten(batch: Rollouts, *, unbiased: bool = True) -> Rollouts:
     """Gives `advantages` mean 0 and variance 1 over the batch's scored tokens, dividing by N - 1 if `unbiased`."""
     return batch.with_columns(advantages=batch.spread(whitened(scored(batch, "advantages", "whiten"), unbiased)))

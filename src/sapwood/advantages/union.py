@@ -1,49 +1,128 @@
 """Makes a function of one batch into a function of all ranks' batches together."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+import numpy as np
+
+from sapwood.advantages.declarations import Function, declaration
 from sapwood.distributed import world_size
-from sapwood.distributed.union import Union
+from sapwood.distributed.global_batch import GlobalBatch
 from sapwood.rollouts import Rollouts
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _PLACE = "_place_in_union"
-# Set while a function works on the union, so that those it calls do not gather it again.
+_FINGERPRINT = "_fingerprint"
+# What `Episodes` reads, and so nearly every estimator and filter.
+_EPISODE_COLUMNS = ("mask", "group", "episode", "step", "reward", "token_rewards")
+# Set while a function works on all ranks' rows, so that those it calls do not gather them again.
 _gathered = ContextVar("gathered", default=False)
 
 
 def over_ranks(function: Callable[Concatenate[Rollouts, P], T]) -> Callable[Concatenate[Rollouts, P], T]:
-    """Runs `function` on the union of all ranks' rows, so every rank must make the call.
+    """A decorator that runs `function` on all ranks' rows together, so every rank must make the call.
 
-    If it returns rows (changed, dropped or repeated), each rank gets back those that it brought, with their media.
+    The function sees every column but `media`. If it returns rows (changed, dropped or repeated), each rank gets
+    back those that it brought, with their media. Anything else that it returns is returned on every rank.
     """
 
     @functools.wraps(function)
-    def on_union(batch: Rollouts, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not isinstance(batch, Rollouts):
-            raise ValueError(f"`{function.__name__}` takes `Rollouts`, not a {type(batch).__name__}.")
-        if world_size() == 1 or _gathered.get():
+    def on_all_rows(batch: Rollouts, *args: P.args, **kwargs: P.kwargs) -> T:
+        if _is_whole(batch, function):
             return function(batch, *args, **kwargs)
-        union = Union(batch)
-        token = _gathered.set(True)
-        try:
-            with union.naming_own_rows():
-                result = function(union.batch.with_columns(**{_PLACE: range(len(union.batch))}), *args, **kwargs)
-        finally:
-            _gathered.reset(token)
-        return cast(T, _own_rows(result, batch, union.own)) if isinstance(result, Rollouts) else result
+        everything = GlobalBatch(batch)
+        result = _call(function, everything, args, kwargs)
+        if not isinstance(result, Rollouts):
+            return result
+        rows, places = _own_rows(result, everything.own)
+        if "media" in batch.columns:
+            rows = rows.with_columns(media=batch[places].column("media"))
+        return cast(T, rows)
 
-    return cast(Callable[Concatenate[Rollouts, P], T], on_union)
+    return cast(Callable[Concatenate[Rollouts, P], T], on_all_rows)
 
 
-def _own_rows(result: Rollouts, batch: Rollouts, own: slice) -> Rollouts:
-    rows = result[[index for index, place in enumerate(result.column(_PLACE)) if own.start <= place < own.stop]]
-    if "media" in batch.columns:
-        media = batch.column("media")
-        rows = rows.with_columns(media=[media[place - own.start] for place in rows.column(_PLACE)])
-    return rows.select(*(name for name in rows.columns if name != _PLACE))
+def over_columns(
+    *columns: str, by_options: Callable[[Mapping[str, Any]], Collection[str]] = lambda options: ()
+) -> Callable[[Function], Function]:
+    """`over_ranks` for sapwood's own functions, which sends only what they read, and no tokens.
+
+    They read the episodes' columns, what they declare that they need, these `columns`, and those that `by_options`
+    finds from their keyword arguments. They get a row's fingerprint from `fingerprints`.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def on_all_rows(batch: Rollouts, *args: Any, **kwargs: Any) -> Any:
+            if _is_whole(batch, function):
+                return function(batch, *args, **kwargs)
+            names = {*_EPISODE_COLUMNS, *declaration(on_all_rows).needs, *columns, *by_options(kwargs)}
+            everything = GlobalBatch(batch, to_send=functools.partial(_without_tokens, names=names))
+            result = _call(function, everything, args, kwargs)
+            if not isinstance(result, Rollouts):
+                return result
+            rows, places = _own_rows(result, everything.own)
+            return batch[places].with_columns(**_written(everything.batch[everything.own][places], rows))
+
+        return cast(Function, on_all_rows)
+
+    return decorate
+
+
+def fingerprints(batch: Rollouts) -> np.ndarray:
+    """[R] `batch.fingerprints`, also of rows that came from other ranks without their tokens."""
+    if _FINGERPRINT in batch.columns:
+        return np.array(batch.column(_FINGERPRINT), dtype=np.uint64)
+    return batch.fingerprints
+
+
+def _is_whole(batch: Rollouts, function: Callable[..., Any]) -> bool:
+    if not isinstance(batch, Rollouts):
+        raise ValueError(f"`{function.__name__}` takes `Rollouts`, not a {type(batch).__name__}.")
+    return world_size() == 1 or _gathered.get()
+
+
+def _call(function: Callable[..., T], everything: GlobalBatch, args: tuple, kwargs: dict[str, Any]) -> T:
+    numbered = everything.batch.with_columns(**{_PLACE: range(len(everything.batch))})
+    token = _gathered.set(True)
+    try:
+        with everything.naming_own_rows():
+            return function(numbered, *args, **kwargs)
+    finally:
+        _gathered.reset(token)
+
+
+def _own_rows(result: Rollouts, own: slice) -> tuple[Rollouts, list[int]]:
+    """The rows of `result` that this rank brought, and the number that each had in this rank's batch."""
+    rows = result[[own.start <= place < own.stop for place in result.column(_PLACE)]]
+    places = [place - own.start for place in rows.column(_PLACE)]
+    return rows.select(*(name for name in rows.columns if name != _PLACE)), places
+
+
+def _without_tokens(batch: Rollouts, names: Collection[str]) -> Rollouts:
+    """These columns, with blank tokens. Responses of one length share an array, which is then pickled once."""
+    blank = functools.cache(lambda length: np.zeros(length, np.uint8))
+    rows: list[dict[str, Any]] = [
+        {"prompt": blank(1), "response": blank(length), _FINGERPRINT: fingerprint}
+        for length, fingerprint in zip(batch.lengths.tolist(), batch.fingerprints.tolist(), strict=True)
+    ]
+    for name in set(names).intersection(batch.columns):
+        for row, value in zip(rows, batch.column(name), strict=True):
+            if value is not None or name != "mask":
+                row[name] = value
+    return Rollouts(rows)
+
+
+def _written(before: Rollouts, after: Rollouts) -> dict[str, list[Any]]:
+    """The columns that a function added to these rows, or replaced."""
+    written = {}
+    for name in after.columns:
+        values = after.column(name)
+        is_same = name in before.columns and all(x is y for x, y in zip(values, before.column(name), strict=True))
+        if not is_same and name not in ("prompt", "response", _FINGERPRINT):
+            written[name] = values
+    return written

@@ -1,8 +1,8 @@
 """Running on several ranks. In one process, all of it does nothing."""
 
 from sapwood.distributed.access import gathered, unsharded
+from sapwood.distributed.global_batch import gather_rows
 from sapwood.distributed.ranks import all_gather, on_shared_error, rank, start, together, world_size
-from sapwood.distributed.union import gather_rows
 
 __all__ = [
     "all_gather",

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sapwood.errors import RowError
+
 T = TypeVar("T")
 
 # Ranks wait for each other while the slowest samples or scores rewards, which can outlast NCCL's ten minutes.
@@ -87,19 +89,23 @@ class Ranks:
 
     @contextmanager
     def together(self, *kinds: type[Exception]) -> Iterator[None]:
-        kinds = (*kinds, OSError, ValueError)
+        kinds = (*kinds, OSError, RowError, ValueError)
         try:
             yield
         except Exception as error:
             # An exception need not survive pickling, so its kind travels as a place in `kinds`.
             place = next((place for place, kind in enumerate(kinds) if isinstance(error, kind)), -1)
-            self.all_gather((place, str(error)))
+            self.all_gather((place, error.args if kinds[place] is RowError else str(error)))
             _record_as_shared(error)
             raise
         for other, failure in enumerate(self.all_gather(None)):
             if failure is not None:
                 place, message = failure
-                relayed = kinds[place](f"On rank {other}: {message}")
+                relayed: Exception
+                if kinds[place] is RowError:
+                    relayed = RowError(f"On rank {other}: ", *message)  # its row numbers stay numbers
+                else:
+                    relayed = kinds[place](f"On rank {other}: {message}")
                 _record_as_shared(relayed)
                 raise relayed
 

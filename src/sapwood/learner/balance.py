@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sapwood.distributed.union import MEDIA_NAME
+from sapwood.distributed.media import MEDIA_NAME
 from sapwood.plan import Forest
 from sapwood.rollouts import Rollouts
 
@@ -18,6 +18,10 @@ def needed_lengths(batch: Rollouts, rows: np.ndarray) -> np.ndarray:
     """Each row's tokens, up to the last that predicts a scored one."""
     prompts = np.array([len(prompt) for prompt in batch.column("prompt")], dtype=np.int64)
     return prompts[rows] + batch.scored_positions[np.cumsum(batch.scored_counts)[rows] - 1]
+
+
+def shortest_row(batch: Rollouts, rows: np.ndarray) -> int:
+    return int(rows[needed_lengths(batch, rows).argmin()])
 
 
 def deal_rows(batch: Rollouts, rows: np.ndarray, hands: int, sharing: bool) -> list[np.ndarray]:

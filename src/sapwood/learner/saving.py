@@ -23,7 +23,7 @@ _IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
 @dataclass(frozen=True)
-class Parts:
+class TrainingState:
     policy: Policy
     optimizer: Optimizer | None
     scheduler: LRScheduler | None

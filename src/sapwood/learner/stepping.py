@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sapwood.distributed.access import local
+from sapwood.distributed.access import is_sharded, local
 
 _CLEAN_STEPS_TO_GROW = 2000
 
@@ -30,37 +30,29 @@ class LossScale:
             self.value, self.clean_steps = self.value * (2.0 if finite else 0.5), 0
 
 
-def whole_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
-    """Zeros where the batch did not reach: optimisers pass over a None, and momentum and decay would stall."""
-    gradients = []
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        gradients.append(parameter.grad)
-    return gradients
-
-
 def clipped_step(
     optimizer: Optimizer,
     gradients: list[Tensor],
     loss_scale: float,
     max_norm: float | None,
-    over_shards: Callable[[float], float] | None = None,
+    over_shards: Callable[[float], float],
 ) -> float:
     """Returns the norm before clipping. If that is not finite, nothing changes.
 
-    For sharded gradients, `over_shards` adds a number up over their ranks, so that all decide alike.
+    `over_shards` adds a number up over the ranks that hold the gradients' shards, so that all decide alike.
     """
+    is_fused = all(group.get("fused") for group in optimizer.param_groups) and not is_sharded(gradients[0])
     gradients = [local(gradient) for gradient in gradients]
     squares = _squares(gradients)
     if squares == math.inf:  # finite entries can have squares that overflow fp32
         squares = sum(_squares([gradient.double()]) for gradient in gradients)
-    norm = math.sqrt(squares if over_shards is None else over_shards(squares)) / loss_scale
+    norm = math.sqrt(over_shards(squares)) / loss_scale
     if not math.isfinite(norm):
         return norm
-    divisor = loss_scale * (1.0 if max_norm is None else max(1.0, norm / max_norm))
-    if divisor != 1 and over_shards is None and all(group.get("fused") for group in optimizer.param_groups):
-        # torch's fused optimisers divide by this as they go, which saves a sweep over the gradients.
+    excess = 1.0 if max_norm is None else max(1.0, norm / max_norm)
+    divisor = loss_scale * excess
+    if divisor != 1 and is_fused:
+        # torch's fused optimisers divide by this as they go, which saves a pass over the gradients.
         vars(optimizer)["grad_scale"] = torch.tensor(divisor, device=gradients[0].device)
     elif divisor != 1:
         torch._foreach_div_(gradients, divisor)

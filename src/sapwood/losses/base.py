@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, ClassVar, Literal
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from sapwood.losses.aggregation import check_aggregate
 from sapwood.losses.tokens import Tokens
+from sapwood.metrics import Metric
 
 
 class Loss:
@@ -122,6 +124,26 @@ class Term(Loss):
         """Whether one row's loss can depend on other rows, beyond the counts of its `aggregate`."""
         return type(self).prepare is not Term.prepare
 
+    @property
+    def needs_scores(self) -> bool:
+        """Whether `prepare` reads the model's outputs, so that the learner must score the batch first.
+
+        That costs a forward pass. A term that writes its own `prepare` is taken to need it, unless it sets
+        `needs_scores = False`.
+        """
+        return type(self).prepare is not Term.prepare
+
+    @property
+    def metric_types(self) -> Mapping[str, type[Metric]]:
+        """How `update` merges a metric over its steps: `Sum`, `Maximum` or `Minimum`, from `sapwood.metrics`.
+
+        A metric that is not named here is a mean.
+        """
+        return {}
+
+    def check_batch(self, tokens: Tokens) -> None:
+        """Raises if the data of the whole batch do not suit the term. `update` calls it before its first step."""
+
     def covers(self, tokens: Tokens) -> Tensor | None:
         """[N] bool, from the data alone: the tokens that the term applies to and averages over. None is all."""
         return None
@@ -129,7 +151,7 @@ class Term(Loss):
     def prepare(self, tokens: Tokens) -> dict[str, Tensor]:
         """Extra [N] constants for `per_token` and `metrics`, from the whole batch over all ranks.
 
-        Reading `tokens.log_probs` here makes the learner score the batch first, without gradient.
+        If the term `needs_scores`, it can read `tokens.log_probs` here, without gradient.
         """
         return {}
 

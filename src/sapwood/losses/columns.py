@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.errors import RowError
 from sapwood.losses.tokens import Tokens
 from sapwood.rollouts import Rollouts
 
@@ -18,9 +19,9 @@ _INDICES: dict[str, Callable[[Rollouts], np.ndarray]] = {
 }
 
 
-def missing(who: str, name: str, row: int) -> ValueError:
-    return ValueError(
-        f"{who} needs the column `{name}`, which row {row} lacks. Add it with `batch.with_columns({name}=...)`."
+def missing(who: str, name: str, row: int) -> RowError:
+    return RowError(
+        f"{who} needs the column `{name}`, which row ", row, f" lacks. Add it with `batch.with_columns({name}=...)`."
     )
 
 
@@ -47,7 +48,9 @@ class Columns:
         if (lacking := among & ~self.present(name)).any():
             raise missing(who, name, rows[lacking.argmax()])
         if (bad := among & ~self[name].isfinite().numpy()).any():
-            raise ValueError(f"Row {rows[bad.argmax()]}: `{name}`, which {who} needs, is not finite at a scored token.")
+            raise RowError(
+                "Row ", rows[bad.argmax()], f": `{name}`, which {who} needs, is not finite at a scored token."
+            )
         return self[name]
 
     def tokens(self, who: str) -> Tokens:

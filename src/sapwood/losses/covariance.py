@@ -46,6 +46,7 @@ class ClipCov(PPO):
     seed: int = 0
 
     vanishes_at_zero_advantage = False
+    needs_scores = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,6 +76,7 @@ class KLCov(ImportanceSampling):
     seed: int = 0
 
     vanishes_at_zero_advantage = False
+    needs_scores = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

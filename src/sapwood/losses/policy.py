@@ -1,6 +1,6 @@
 """What all policy losses share: the level of the ratio, and the weights that correct for the sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from sapwood.losses.base import Term
-from sapwood.losses.rules import Rule, Rules, guarded
+from sapwood.losses.rules import METRIC_TYPES, Rule, Rules, guarded
 from sapwood.losses.settings import check_choice
 from sapwood.losses.tokens import Tokens
+from sapwood.metrics import Metric
 
 
 def _geometric(log_ratio: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
@@ -83,6 +84,14 @@ class PolicyLoss(Term):
     @property
     def spans_batch(self) -> bool:
         return self._rules.normalize or type(self).prepare is not PolicyLoss.prepare
+
+    @property
+    def needs_scores(self) -> bool:
+        return self._rules.needs_scores or type(self).prepare is not PolicyLoss.prepare
+
+    @property
+    def metric_types(self) -> Mapping[str, type[Metric]]:
+        return METRIC_TYPES
 
     def prepare(self, tokens: Tokens) -> dict[str, Tensor]:
         return self._rules.constants(tokens)

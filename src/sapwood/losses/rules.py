@@ -10,9 +10,18 @@ from torch import Tensor
 from sapwood.losses.kl import estimate
 from sapwood.losses.settings import check_choice, check_range
 from sapwood.losses.tokens import Tokens
+from sapwood.metrics import Maximum, Metric, Minimum
 
 #: Log-ratios are clipped here before `exp`, so that nothing overflows into a gradient.
 MAX_LOG_RATIO = 20.0
+
+#: The rules' metrics that are no means.
+METRIC_TYPES: dict[str, type[Metric]] = {
+    "weight_min": Minimum,
+    "weight_max": Maximum,
+    "weight_row_min": Minimum,
+    "weight_row_max": Maximum,
+}
 
 _LEVELS: dict[str, Callable[[Tokens, Tensor], Tensor]] = {
     "token": lambda tokens, x: x,
@@ -145,6 +154,8 @@ class Rules:
         self.all = tuple(rules)
         self.reweight = reweights[0] if reweights else None
         self.normalize = self.reweight is not None and self.reweight.normalize
+        #: Whether `constants` reads the current log-probs.
+        self.needs_scores = any(rule.normalize and rule.policy == "current" for rule in reweights)
 
     def constants(self, tokens: Tokens) -> dict[str, Tensor]:
         """What `weights` needs from the whole batch."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from sapwood.errors import RowError
 from sapwood.losses.aggregation import count, token_weights
 from sapwood.losses.base import Loss, Term
 from sapwood.losses.clipped import PPO
@@ -83,12 +84,16 @@ class DPO(Term):
     aggregate: str = "seq-mean-token-sum"
 
     needs = ("ref_log_probs", "chosen")
+    needs_scores = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("aggregate", self.aggregate, ("seq-mean-token-sum", "seq-mean-token-mean"))
         check_range(0, strict=True, beta=self.beta)
         check_range(0, 0.5, label_smoothing=self.label_smoothing)
+
+    def check_batch(self, tokens: Tokens) -> None:
+        _sides(tokens)
 
     def prepare(self, tokens: Tokens) -> dict[str, Tensor]:
         # A pair's two sides may fall in different passes, so its loss is shared out among its tokens here, and
@@ -128,8 +133,10 @@ def _sides(tokens: Tokens) -> Tensor:
     counts = torch.bincount((tokens.episode * n_sides + sides).unique() % n_sides, minlength=n_sides).view(-1, 2)
     if (broken := (counts != 1).any(1)[pair]).any():
         rejected, chosen = counts[pair[broken][0]].tolist()
-        raise ValueError(
-            f"DPO needs each `group` to hold one `chosen` episode and one rejected, both with scored tokens. "
-            f"That of row {int(tokens.row[broken][0])} has {chosen} chosen and {rejected} rejected."
+        raise RowError(
+            "DPO needs each `group` to hold one `chosen` episode and one rejected, both with scored tokens. "
+            "That of row ",
+            int(tokens.row[broken][0]),
+            f" has {chosen} chosen and {rejected} rejected.",
         )
     return sides

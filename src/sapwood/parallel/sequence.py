@@ -20,10 +20,11 @@ _ATTEND = "sapwood_attend"
 
 
 class SequenceParallel:
-    """Consecutive ranks form a team of `size`, as those are the best connected."""
+    """Consecutive ranks form a group of `size`, as those are the best connected."""
 
     def __init__(self, decoder: nn.Module, size: int, device: torch.device) -> None:
-        self.size, self.place = size, rank() % size
+        self.size = size
+        self.rank = rank() % size  # within the group
         self.decoder = decoder
         self._group = device_mesh(device.type, mesh_ranks((world_size() // size, size))).get_group("shard")
 
@@ -33,7 +34,7 @@ class SequenceParallel:
         length = positions.shape[-1]
         share = -(-length // self.size)
         # The last token is repeated as padding. No token attends to the copies, and nothing reads them.
-        own = (self.place * share + torch.arange(share, device=positions.device)).clamp(max=length - 1)
+        own = (self.rank * share + torch.arange(share, device=positions.device)).clamp(max=length - 1)
 
         def cut(x: Any) -> Any:
             if isinstance(x, Tensor) and x.ndim:
@@ -64,7 +65,7 @@ class SequenceParallel:
             return self._trade(x.transpose(0, 1)).flatten(0, 1)[:length]
 
         if settings.get("sinks") is not None:
-            settings["sinks"] = settings["sinks"][heads.queries.view(self.size, -1)[self.place]]
+            settings["sinks"] = settings["sinks"][heads.queries.view(self.size, -1)[self.rank]]
         output = attend(
             layer, by_heads(query, heads.queries), by_heads(key, heads.keys), by_heads(value, heads.keys), **settings
         )

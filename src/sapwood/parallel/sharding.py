@@ -8,10 +8,10 @@ So it does not matter which of those parts a rank's rows reach.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,11 +23,7 @@ from sapwood.distributed.ranks import agree, all_gather, join, rank, together
 from sapwood.parallel.deferred import due_dtype, stop_waiting
 from sapwood.parallel.layers import Slot, separable_layers, slots
 from sapwood.parallel.mesh import device_mesh
-
-
-class Step(NamedTuple):
-    compute: Callable[[], Tensor | None]  # it may give a loss
-    forward: bool  # whether it goes forward through the layers
+from sapwood.parallel.steps import Step
 
 
 class _Stopped(Exception):
@@ -122,7 +118,7 @@ class Sharding:
         """The sum over one replica's ranks. All replicas take part, so that none can decide differently."""
         return float(self.sum(torch.tensor(number, dtype=torch.float64))) / len(self.ranks)
 
-    def run(self, steps: Sequence[Step], media: bool) -> None:
+    def run(self, steps: Iterable[Step], media: bool) -> None:
         """Takes each step, and adds the gradient of the loss that it gives, if any. An error is raised on all ranks.
 
         If there are `layers`, all ranks must go forward and back through them in the same order. `media` is
@@ -132,6 +128,7 @@ class Sharding:
             raise ValueError("The learner cannot run inside `gathered(policy)`. Call it after that block.")
         if self._midway:
             raise ValueError("An earlier call failed amid FSDP2's collectives. Start again from a checkpoint.")
+        steps = list(steps)
         root, failure, self._midway = self._root, None, True
         with ExitStack() as stack:
             stack.callback(root.reshard)

@@ -1,12 +1,16 @@
-"""From a pass's features to its scores, and to its part of the loss."""
+"""From a pass's features to its scores, and to its part of the loss.
+
+N is the number of the batch's scored tokens, and P that of the pass's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from sapwood.kernels.head import Targets, TargetScores, head_loss, head_scores
@@ -24,8 +28,13 @@ class Request:
     ids: np.ndarray  # [N] the batch's scored tokens
     temperature: np.ndarray  # [N]
     outputs: Collection[str]  # of `log_probs`, `entropy`, `sum_pi_squared` and `new_values`
-    loss: Callable[[np.ndarray, Mapping[str, Tensor]], Tensor] | None = None  # of the scored tokens at some places
+    #: `Objective.value`: what the tokens at some of the N places add to the loss, given their outputs.
+    loss: Callable[[np.ndarray, Mapping[str, Tensor]], Tensor] | None = None
+    loss_scale: float = 1.0
     whole_rows: bool = False  # whether `loss` must see all of a row's tokens at once
+    is_padding: bool = False  # whether the pass runs only to keep in step with other ranks, and so has a loss of 0
+    #: An error of `loss` is put here, for the executor to raise later: other ranks may wait for this backward pass.
+    loss_errors: list[Exception] = field(default_factory=list)
 
     @classmethod
     def over(cls, batch: Rollouts, outputs: Collection[str], **settings: Any) -> Request:
@@ -34,47 +43,79 @@ class Request:
         return cls(batch, ids, temperature, outputs, **settings)
 
 
+@dataclass(frozen=True)
+class LossCallback:
+    """The one way from a pass to the loss. The head calls it for each chunk of its targets."""
+
+    request: Request
+    places: np.ndarray  # [P] each target's place among the N
+    values: Tensor | None = None  # [P] from the value head, which the vocabulary head knows nothing of
+
+    def __call__(self, chunk: slice, scores: TargetScores) -> Tensor:
+        request = self.request
+        outputs = scores if self.values is None else scores | {"new_values": self.values[chunk]}
+        # A 0 that depends on every output: whatever the loss reads, the backward pass goes through all layers.
+        zero = torch.cat([output[:0].double() for output in outputs.values()]).sum()
+        if request.loss is None or request.is_padding or request.loss_errors:
+            return zero
+        try:
+            return zero + request.loss(self.places[chunk], outputs) * request.loss_scale
+        except Exception as error:
+            request.loss_errors.append(error)
+            return zero
+
+
 def score_pass(
     features: Features, work: Pass, request: Request, value_head: nn.Linear | None
 ) -> tuple[Tensor | None, TargetScores]:
     """The pass's part of the loss, if one is asked for, and its [P] outputs, detached."""
     outputs = {}
     if "new_values" in request.outputs and value_head is not None:
-        states = features.hidden[upload(features.sources, features.hidden.device), : value_head.in_features]
+        sources = upload(features.sources, features.hidden.device)
+        states = features.hidden[sources, : value_head.in_features]  # [P, D]
         outputs["new_values"] = value_head(states.to(value_head.weight.dtype))[:, 0]
     loss = None
     if set(request.outputs) - {"new_values"}:
         loss, scores = _through_head(features, work.scored, request, outputs.get("new_values"))
         outputs |= scores
     if loss is None and request.loss is not None:
-        loss = request.loss(work.scored, outputs)
+        # The loss needs whole rows, or only values, so all its tokens are one chunk.
+        loss = LossCallback(request, work.scored)(slice(None), outputs)
     return loss, {name: output.detach() for name, output in outputs.items()}
 
 
 def _through_head(
-    features: Features, scored: np.ndarray, request: Request, values: Tensor | None
+    features: Features, places: np.ndarray, request: Request, values: Tensor | None
 ) -> tuple[Tensor | None, TargetScores]:
-    # The head computes each distinct (position, temperature) once, and takes its targets in that order.
-    temperature = request.temperature[scored]
+    """The [P] scores of the tokens at `places`, and their loss if it can be taken chunk by chunk."""
+    device = features.hidden.device
+    order, positions, targets = _targets(features, places, request)
+    states = features.hidden if features.logits is None else features.logits
+    states = states.index_select(0, upload(positions, device))
+
+    if request.loss is None or request.whole_rows:
+        loss, scores = None, head_scores(states, features.head, targets, request.outputs)
+    else:
+        # Each chunk has a backward pass of its own, which must stop short of the layers. So values go in as a leaf.
+        values = None if values is None else values[upload(order, device)]
+        leaf = None if values is None else values.detach().requires_grad_()
+        callback = LossCallback(request, places[order], leaf)
+        loss, scores = head_loss(states, features.head, targets, request.outputs, callback)
+        if values is not None and leaf is not None and leaf.grad is not None:
+            loss = loss + ((values - leaf.detach()) * leaf.grad).sum()  # adds 0, with the leaf's gradient
+    original_order = upload(order.argsort(), device)
+    return loss, {name: score[original_order] for name, score in scores.items()}
+
+
+def _targets(features: Features, places: np.ndarray, request: Request) -> tuple[np.ndarray, np.ndarray, Targets]:
+    """The head computes each distinct (position, temperature) once, and takes its targets in that order.
+
+    Returns the [P] order of the targets, the position of each distinct pair, and the targets.
+    """
+    temperature = request.temperature[places]
     order = np.lexsort((temperature, features.sources))
     sources, temperature = features.sources[order], temperature[order]
-    is_new = np.append(True, (sources[1:] != sources[:-1]) | (temperature[1:] != temperature[:-1]))
-    targets = Targets(is_new.cumsum() - 1, request.ids[scored[order]] - features.first_id, temperature[is_new])
-    states = features.hidden if features.logits is None else features.logits
-    states = states.index_select(0, upload(sources[is_new], features.hidden.device))
-
-    loss, objective = None, request.loss
-    if objective is None or request.whole_rows:
-        scores = head_scores(states, features.head, targets, request.outputs)
-    else:
-        values = None if values is None else values[upload(order, features.hidden.device)]
-        leaf = None if values is None else values.detach().requires_grad_()
-
-        def chunk_loss(part: slice, scores: TargetScores) -> Tensor:
-            return objective(scored[order[part]], scores if leaf is None else scores | {"new_values": leaf[part]})
-
-        loss, scores = head_loss(states, features.head, targets, request.outputs, chunk_loss)
-        if values is not None and leaf is not None and leaf.grad is not None:
-            loss = loss + ((values - leaf.detach()) * leaf.grad).sum()
-    back = upload(order.argsort(), features.hidden.device)
-    return loss, {name: score[back] for name, score in scores.items()}
+    differs = (sources[1:] != sources[:-1]) | (temperature[1:] != temperature[:-1])
+    is_first = np.append(True, differs)
+    ids = request.ids[places[order]] - features.first_id
+    return order, sources[is_first], Targets(is_first.cumsum() - 1, ids, temperature[is_first])

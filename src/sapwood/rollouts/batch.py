@@ -12,6 +12,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from sapwood.errors import RowError
 from sapwood.rollouts.columns import as_array, clean_row, frozen, plain
 from sapwood.rollouts.files import read_rows, write_rows
 from sapwood.rollouts.trajectories import trajectory_rows
@@ -201,7 +202,7 @@ class Rollouts:
                     raise ValueError(f"has shape {list(array.shape)}, but the response has {len(part)} tokens")
                 part[:] = array
             except ValueError as error:
-                raise ValueError(f"Row {index}: `{name}` {error}.") from None
+                raise RowError("Row ", index, f": `{name}` {error}.") from None
         return flat
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:

@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from sapwood.errors import RowError
+
 PER_TOKEN = (
     "old_log_probs",
     "ref_log_probs",
@@ -37,7 +39,7 @@ def clean_row(row: Mapping[str, Any], index: int) -> dict[str, Any]:
             elif name != "mask" and name in row:
                 clean[name] = None
         except ValueError as error:
-            raise ValueError(f"Row {index}: `{name}` {error}.") from None
+            raise RowError("Row ", index, f": `{name}` {error}.") from None
     return clean
 
 

@@ -1,0 +1,94 @@
+"""All ranks' rows as one batch.
+
+Tokens are tiny beside activations. With the whole batch in hand, every rank derives the same weights, statistics
+and errors from the code that one process runs. Media are large, and go only to the ranks that compute them.
+"""
+
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+
+from sapwood.distributed.media import MEDIA_NAME, Media, exchange, media_names
+from sapwood.distributed.ranks import WORLD, Ranks
+from sapwood.errors import renaming_rows
+from sapwood.rollouts import Rollouts
+
+
+def gather_rows(batch: Rollouts) -> tuple[Rollouts, slice]:
+    """All ranks' rows in rank order, with every column but `media`, and the place of this rank's among them.
+
+    Every rank must make the call.
+    """
+    everything = GlobalBatch(batch)
+    return everything.batch, everything.own
+
+
+def without_media(batch: Rollouts) -> Rollouts:
+    return batch.select(*(name for name in batch.columns if name != "media"))
+
+
+class GlobalBatch:
+    """`batch` holds all ranks' rows, and `own` is the place of this rank's. A lone rank's batch stays as it is.
+
+    `to_send` cuts this rank's rows down to what the other ranks need. With `media`, `with_media` can fetch those.
+    """
+
+    def __init__(
+        self,
+        batch: Rollouts,
+        ranks: Ranks = WORLD,
+        to_send: Callable[[Rollouts], Rollouts] = without_media,
+        media: bool = False,
+    ) -> None:
+        self._ranks = ranks
+        self._own_media: dict[str, Media] = {}
+        parts = [batch] if ranks.size == 1 else self._gather(batch, to_send, media)
+        self.batch = batch if ranks.size == 1 else Rollouts.concat(parts)
+        self._starts = np.cumsum([0, *map(len, parts)]).tolist()
+        self.own = slice(self._starts[ranks.rank], self._starts[ranks.rank + 1])
+        self._names_by_rank = [set(part.column(MEDIA_NAME)) - {None} for part in parts]
+
+    def _gather(self, batch: Rollouts, to_send: Callable[[Rollouts], Rollouts], media: bool) -> list[Rollouts]:
+        with self._ranks.together():
+            sent = to_send(batch)
+            if media and batch.has("media").any():
+                column = batch.column("media")
+                names = media_names(column)
+                self._own_media = {name: one for name, one in zip(names, column, strict=True) if name}
+                sent = sent.with_columns(**{MEDIA_NAME: names})
+            try:
+                packed = pickle.dumps(sent, protocol=5)  # which keeps arrays read-only
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise ValueError(f"A column of your own cannot be sent to the other ranks: {error}") from None
+        return [pickle.loads(part) for part in self._ranks.all_gather(packed)]
+
+    def with_media(self, batch: Rollouts, wanted: Sequence[np.ndarray], device: torch.device) -> Rollouts:
+        """`batch`, which is some of the global batch's rows, with the media of the rows that this rank wants.
+
+        `wanted[i]` holds the row numbers that rank i wants. Equal media travel once, and not to a rank that has them.
+        """
+        if not any(self._names_by_rank):
+            return batch
+        names, rank = batch.column(MEDIA_NAME), self._ranks.rank
+        senders = {name: sender for sender, held in enumerate(self._names_by_rank) for name in held}
+        outgoing = []
+        for rows, held in zip(wanted, self._names_by_rank, strict=True):
+            lacking = {names[row] for row in rows} - held
+            outgoing.append({name: self._own_media[name] for name in lacking if senders.get(name) == rank})
+        available = self._own_media | exchange(outgoing, self._ranks, device)
+        own_rows = set(wanted[rank].tolist())
+        media = [available.get(name) if row in own_rows else None for row, name in enumerate(names)]
+        return batch.with_columns(media=media)
+
+    def naming_own_rows(self) -> AbstractContextManager[None]:
+        """A `RowError` in the block names each row as the rank that brought it does."""
+        return renaming_rows(self._row_name)
+
+    def _row_name(self, row: int) -> int | str:
+        if self._ranks.size == 1 or row >= len(self.batch):
+            return row
+        owner = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return f"{row - self._starts[owner]} (of rank {owner})"

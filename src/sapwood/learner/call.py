@@ -1,0 +1,114 @@
+"""One call of the learner: its global batch, and the scores, gradients and metrics of those rows."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.correction import sampler_metrics
+from sapwood.distributed.global_batch import GlobalBatch
+from sapwood.learner.executor import Executor
+from sapwood.learner.scores import PerToken
+from sapwood.losses import Loss
+from sapwood.losses.objective import Objective, check_loss, model_outputs, needs_scores
+from sapwood.policies import Request
+from sapwood.rollouts import Rollouts
+from sapwood.rollouts.columns import PER_ROW_OR_TOKEN, PER_TOKEN
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: dict[str, float]  # of the types in `sapwood.metrics`
+    statistics: dict[str, np.ndarray]  # [N] the values behind them
+
+
+class Call:
+    """Gathers all ranks' rows, once. `loss` is None if they are only scored."""
+
+    def __init__(
+        self, executor: Executor, batch: Rollouts, loss: Loss | None, max_tokens: int, skip_zero_advantage: bool
+    ) -> None:
+        self._executor = executor
+        self._max_tokens = max_tokens
+        self._skip_zero_advantage = skip_zero_advantage
+        self.everything = GlobalBatch(batch, executor.ranks, partial(_to_send, loss=loss), media=True)
+        self.batch = self.everything.batch
+        self.tokens_by_rank = np.zeros(executor.ranks.size)
+
+    @property
+    def tokens_computed(self) -> int:
+        return round(self.tokens_by_rank.sum())
+
+    def own_rows(self, values: np.ndarray) -> PerToken:
+        """This rank's rows of the global batch's [N] values."""
+        rows = self.batch.spread(values.astype(np.float32))
+        return PerToken(torch.tensor(row) for row in rows[self.everything.own])
+
+    def score(self, batch: Rollouts, outputs: Collection[str], rows: np.ndarray | None = None) -> dict[str, Tensor]:
+        """[N] outputs without gradient, of all rows or of those marked in `rows` ([R] bool)."""
+        return self._run(Request.over(batch, outputs), batch.scored_counts > 0 if rows is None else rows)
+
+    def objective(self, batch: Rollouts, loss: Loss, on_policy: bool) -> Objective:
+        """`loss` over `batch`, the global batch or a mini-batch of it, which is scored first if a term needs that."""
+        scores = self.score(batch, model_outputs(loss)) if needs_scores(loss, batch, on_policy) else None
+        return Objective(loss, batch, scores=scores, on_policy=on_policy, skip_zero_advantage=self._skip_zero_advantage)
+
+    def forward_backward(self, objective: Objective, loss_scale: float) -> Report:
+        """Adds the objective's gradient, times `loss_scale`."""
+        batch = objective.batch
+        request = Request.over(
+            batch, objective.outputs, loss=objective.value, loss_scale=loss_scale, whole_rows=objective.needs_whole_rows
+        )
+        outputs = self._run(request, objective.computed)
+        metrics, statistics = objective.report(outputs)
+        if "log_probs" in outputs and batch.has("rollout_log_probs").any():
+            metrics |= sampler_metrics(batch, objective.computed, outputs["log_probs"])
+        return Report(metrics, statistics)
+
+    def ready_for_steps(self, loss: Loss) -> Rollouts:
+        """The global batch, checked as a whole and with its old log-probs fixed, before the first of several steps."""
+        batch = self.batch
+        reads_old = any("old_log_probs" in term.needs for _, term in loss.terms)
+        if reads_old and needs_scores(loss, batch, on_policy=True):
+            batch = self._with_old_log_probs(batch, batch.scored_counts > 0)  # `prepare` reads skipped rows too
+        computed = check_loss(loss, batch, on_policy=True, skip_zero_advantage=self._skip_zero_advantage)
+        return self._with_old_log_probs(batch, computed) if reads_old else batch
+
+    def _with_old_log_probs(self, batch: Rollouts, rows: np.ndarray) -> Rollouts:
+        lacking = rows & ~batch.has("old_log_probs")
+        if not lacking.any():
+            return batch
+        scored = batch.spread(self.score(batch, ["log_probs"], lacking)["log_probs"].numpy())
+        column = batch.column("old_log_probs")
+        for row in np.flatnonzero(lacking):
+            column[row] = scored[row]
+        return batch.with_columns(old_log_probs=column)
+
+    def _run(self, request: Request, rows: np.ndarray) -> dict[str, Tensor]:
+        outputs, tokens = self._executor.run(self.everything, request, np.flatnonzero(rows), self._max_tokens)
+        self.tokens_by_rank += tokens
+        return outputs
+
+
+def _to_send(batch: Rollouts, loss: Loss | None) -> Rollouts:
+    """The columns that other ranks may read. A user's term may read numbers that it has not declared, but no text."""
+    declared, unread = {"group", "episode"}, {"media"}
+    if loss is None:
+        unread |= {*PER_TOKEN, *PER_ROW_OR_TOKEN}
+    else:
+        declared |= {name for _, term in loss.terms for name in (*term.needs, *term.uses)}
+    names = [name for name in batch.columns if name not in unread]
+    return batch.select(*(name for name in names if name in declared or not any(map(_is_text, batch.column(name)))))
+
+
+def _is_text(value: Any) -> bool:
+    """Whether it is a string, or a conversation or another record that holds one."""
+    if isinstance(value, Mapping):
+        return any(map(_is_text, value.values()))
+    if isinstance(value, list | tuple):
+        return bool(value) and _is_text(value[0])
+    return isinstance(value, str | bytes)

@@ -1,0 +1,77 @@
+"""Refusing settings, batches and losses that a learner cannot work with."""
+
+from typing import Any
+
+import numpy as np
+
+from sapwood.errors import RowError
+from sapwood.losses import Loss
+from sapwood.policies import Policy, require_policy
+from sapwood.rollouts import Rollouts
+
+
+def positive(name: str, value: int) -> int:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"`{name}` must be a whole number, 1 or more, not {value!r}.")
+    return int(value)
+
+
+def check_settings(
+    policy: Any, optimizer: Any, scheduler: Any, max_grad_norm: float | None, max_tokens: int | None
+) -> None:
+    require_policy(policy, "Learner")
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise ValueError(f"`max_grad_norm` must be positive, or None for no clipping, not {max_grad_norm}.")
+    if optimizer is not None and not (callable(optimizer) and policy.trainable()):
+        raise ValueError(
+            "`optimizer` needs a policy with trainable weights, and must be a function such as "
+            "`lambda params: torch.optim.AdamW(params, lr=1e-6)`."
+        )
+    if scheduler is not None and optimizer is None:
+        raise ValueError("A `scheduler` needs an `optimizer`.")
+    if max_tokens is not None:
+        positive("max_tokens", max_tokens)
+
+
+def check_sequence_parallel(size: int, n_ranks: int) -> None:
+    if n_ranks % positive("sequence_parallel", size):
+        raise ValueError(
+            f"`sequence_parallel` is {size}, which must divide the number of ranks, {n_ranks}. "
+            "Start the program with `torchrun`."
+        )
+
+
+def check_batch(batch: Any, policy: Policy) -> None:
+    if not isinstance(batch, Rollouts):
+        raise ValueError(f"Expected Rollouts, not a {type(batch).__name__}. Make them with `Rollouts.from_rows`.")
+    temperatures = batch.column("temperature")
+    if 0 in temperatures:
+        raise RowError(
+            "Row ",
+            temperatures.index(0),
+            ": `temperature` is 0. Greedy samples have no probabilities to score or train on; "
+            "sample at a positive temperature.",
+        )
+    policy.check(batch)
+
+
+def check_loss_fits(loss: Any, policy: Policy) -> None:
+    if not isinstance(loss, Loss):
+        raise ValueError(f"The loss must be a sapwood loss such as `losses.PPO()`, not {loss!r}.")
+    for _, term in loss.terms:
+        if "new_values" in term.needs and policy.value_head is None:
+            raise ValueError(f"{type(term).__name__} needs values. Load the policy with `value_head=True`.")
+
+
+def comparable(loss: Loss) -> list[dict[str, Any]]:
+    """The settings that ranks can compare: a user's term may also hold functions and tensors."""
+    terms = []
+    for coefficient, term in loss.terms:
+        settings = {}
+        for name, value in ({"term": term.name, "coefficient": coefficient} | vars(term)).items():
+            if isinstance(value, float):
+                settings[name] = float(f"{value:.6g}")  # unlike processors may round a coefficient that adapts
+            elif isinstance(value, int | str):
+                settings[name] = value
+        terms.append(settings)
+    return terms

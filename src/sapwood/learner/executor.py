@@ -1,0 +1,114 @@
+"""Running a batch's passes through a policy, in one process or over many ranks.
+
+The rows are dealt out, each rank plans its share as passes, and the passes become one list of steps. In one
+process the one share is the whole batch, nothing is padded, and nothing is sent.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.distributed.global_batch import GlobalBatch
+from sapwood.distributed.media import MEDIA_NAME
+from sapwood.distributed.ranks import Ranks
+from sapwood.learner.balance import deal_rows, shortest_row
+from sapwood.learner.passes import PassRunner
+from sapwood.learner.schedule import Node, aligned, largest_first
+from sapwood.parallel.sequence import SequenceParallel
+from sapwood.parallel.steps import Unsharded
+from sapwood.plan import Pass
+from sapwood.policies import Policy, Request
+from sapwood.rollouts import Rollouts
+
+
+class Executor:
+    """Runs requests on `policy`, which is sharded over `ranks` already if there are several.
+
+    With `sequence_parallel`, consecutive ranks form groups that compute each pass together.
+    """
+
+    def __init__(self, policy: Policy, ranks: Ranks, sequence_parallel: SequenceParallel | None = None) -> None:
+        self.policy = policy
+        self.ranks = ranks
+        self.weights = policy.sharding or Unsharded()
+        self._sharding = policy.sharding
+        self._sequence_parallel = sequence_parallel
+        self._ranks_per_pass = sequence_parallel.size if sequence_parallel else 1
+
+    def check_current(self) -> None:
+        if self._sharding is None and (self.ranks.size > 1 or self.policy.sharding is not None):
+            raise ValueError("This learner was made before the ranks joined, or its policy was sharded. Make it after.")
+
+    def run(
+        self, everything: GlobalBatch, request: Request, rows: np.ndarray, max_tokens: int
+    ) -> tuple[dict[str, Tensor], np.ndarray]:
+        """Scores these rows (numbers) of the request's batch and, if it has a loss, adds the gradient.
+
+        Every rank passes the same request, over rows of `everything`. Each gets the [N] outputs on the CPU, 0 for
+        other rows, and the number of tokens that each rank computed. An error is raised on all ranks.
+        """
+        policy, ranks = self.policy, self.ranks
+        names = sorted(request.outputs)
+        outputs = torch.zeros(len(names), len(request.ids), dtype=torch.float64)
+        if not len(rows):
+            return dict(zip(names, outputs, strict=True)), np.zeros(ranks.size)
+
+        shares, padding_rows = self._deal(request.batch, rows)
+        wanted = [np.append(share, row) for share, row in zip(shares, padding_rows, strict=True)]
+        batch = everything.with_media(request.batch, wanted, policy.device)
+        has_media = bool(batch.has(MEDIA_NAME).any())
+        with ranks.together():
+            passes = self._plan(batch, shares[ranks.rank], max_tokens, has_media)
+        schedule = self._schedule(passes)
+
+        runner = PassRunner(policy, replace(request, batch=batch), padding_rows[ranks.rank], self._sequence_parallel)
+        with torch.set_grad_enabled(request.loss is not None), policy.running() as swaps:
+            if (group := self._sequence_parallel) is not None:
+                swaps.set(group.decoder, "forward", partial(group.forward, group.decoder.forward))
+            self.weights.run(runner.steps(schedule), has_media)
+        with ranks.together():
+            runner.raise_loss_error()
+
+        # Only now does the host wait for the device.
+        for scored, part in runner.results:
+            for whole, name in zip(outputs, names, strict=True):
+                whole[scored] = part[name].cpu().double()
+        outputs = ranks.sum(outputs, policy.device)  # each token has an output on one rank, and 0 on the others
+        tokens = sum(work.size for work in passes) / self._ranks_per_pass
+        return dict(zip(names, outputs, strict=True)), np.array(ranks.all_gather(tokens))
+
+    def _deal(self, batch: Rollouts, rows: np.ndarray) -> tuple[list[np.ndarray], list[int]]:
+        """For each rank, the rows that it computes, and the row that it repeats if it is short of passes."""
+        n_groups = self.ranks.size // self._ranks_per_pass
+        by_group = deal_rows(batch, rows, n_groups, sharing=self.policy.layout == "tree")
+        shares = [share for share in by_group for _ in range(self._ranks_per_pass)]
+        return shares, [shortest_row(batch, share if len(share) else rows) for share in shares]
+
+    def _plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, has_media: bool) -> Sequence[Pass]:
+        passes = self.policy.plan(batch, rows, max_tokens * self._ranks_per_pass, hold=self._may_hold(has_media))
+        if self._ranks_per_pass > 1 and any(work.mask is None for work in passes):
+            raise ValueError(
+                "`sequence_parallel` cannot split rows that go through this model's own attention, as those "
+                "with images do. Use `sequence_parallel=1`."
+            )
+        return passes
+
+    def _may_hold(self, has_media: bool) -> bool:
+        """Whether a prefix may be computed once and held for several passes, if the policy is able to."""
+        if self._sharding is None:
+            return True
+        # A rank that has nothing to hold holds one token of its padding row, which must then fit in a tree.
+        return bool(self._sharding.layers) and (self.policy.shares_media or not has_media)
+
+    def _schedule(self, passes: Sequence[Pass]) -> Iterable[Node]:
+        nodes = map(Node.of, passes)  # lazily: a pass is laid out when it is first asked for
+        if not self.weights.layers:
+            return nodes
+        own = largest_first(nodes)
+        schedules = self.ranks.all_gather([node.shape() for node in own])
+        schedules[self.ranks.rank] = own
+        return aligned(schedules, self.ranks.rank)

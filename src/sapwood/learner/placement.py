@@ -1,0 +1,35 @@
+"""Spreading a policy over the ranks, as a learner's settings ask."""
+
+from typing import Any
+
+from sapwood.distributed.ranks import Ranks
+from sapwood.learner.executor import Executor
+from sapwood.parallel.layers import find_decoder
+from sapwood.parallel.mesh import mesh_ranks
+from sapwood.parallel.sequence import SequenceParallel
+from sapwood.policies import Policy
+
+
+def make_executor(policy: Policy, ranks: Ranks, mesh: Any, offload: bool, sequence_parallel: int) -> Executor:
+    """It shards the policy if there are several ranks or the settings ask for it, unless that is done already."""
+    decoder, _ = find_decoder(policy) if sequence_parallel > 1 else (None, [])
+    if sequence_parallel > 1 and (policy.layout == "rows" or decoder is None):
+        raise ValueError(
+            "`sequence_parallel` needs a transformers decoder whose tokens meet only in sapwood's attention, "
+            f"which is one in the layout 'tree' or 'packed'. This policy's is {policy.layout!r}."
+        )
+    if ranks.size > 1 or mesh is not None or offload:
+        _shard(policy, mesh, offload)
+    group = None if decoder is None else SequenceParallel(decoder, sequence_parallel, policy.device)
+    return Executor(policy, ranks, group)
+
+
+def _shard(policy: Policy, mesh: Any, offload: bool) -> None:
+    from sapwood.parallel.sharding import Sharding  # FSDP2 takes a second to import
+
+    grid = mesh_ranks(mesh)
+    sharding = policy.sharding or Sharding(policy, grid, policy.device, policy.compute_dtype, offload)
+    if (mesh is not None and grid != sharding.ranks) or (offload and not sharding.offload):
+        raise ValueError(
+            "An earlier learner has sharded this policy in another way. Give `mesh` and `offload` to the first."
+        )
