@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from sapwood.errors import RowError
+from sapwood.rollouts.sampling_mask import SamplingMask, clean_sampling_mask
 
 PER_TOKEN = (
     "old_log_probs",
@@ -190,6 +191,7 @@ _CLEANERS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "step": _step,
     "truncated": _flag,
     "media": _media,
+    "sampling_mask": clean_sampling_mask,
     **dict.fromkeys(PER_TOKEN, _per_token),
     **dict.fromkeys(PER_ROW_OR_TOKEN, _per_row_or_token),
 }
@@ -199,6 +201,8 @@ def plain(name: str, value: Any) -> Any:
     """A kept value as the caller gets it back: lists for sapwood's columns, a copy for the user's own."""
     if name not in _CLEANERS:
         return copy.deepcopy(value)
+    if isinstance(value, SamplingMask):
+        return value.tolist()
     if isinstance(value, np.ndarray):
         return (value.astype(int) if name == "mask" else value).tolist()
     if name == "media" and value is not None:

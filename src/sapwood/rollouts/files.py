@@ -20,7 +20,9 @@ from sapwood.rollouts.digests import media_digest
 from sapwood.textfiles import MAX_DATA_BYTES, check_size, stream_json_lines, write_lines
 
 FORMAT = "sapwood-rollouts"
-VERSION = 1
+VERSION = 2
+# A reader of version 1 would take these for the user's own columns, and train as if they were not there.
+_SINCE_VERSION_2 = ("sampling_mask",)
 #: The most that one row may take in a file. Saving and loading both keep to it.
 MAX_ROW_BYTES = MAX_DATA_BYTES
 
@@ -33,7 +35,8 @@ def write_rows(rows: Sequence[Row], path: Path) -> None:
 
 
 def _lines(rows: Sequence[Row]) -> Iterator[str]:
-    yield json.dumps({"format": FORMAT, "version": VERSION, "rows": len(rows)})
+    needs_version_2 = any(row.get(name) is not None for row in rows for name in _SINCE_VERSION_2)
+    yield json.dumps({"format": FORMAT, "version": 2 if needs_version_2 else 1, "rows": len(rows)})
     first_rows: dict[str, int] = {}
     for index, row in enumerate(rows):
         cells = []
@@ -100,10 +103,10 @@ def _is_header(value: Any) -> bool:
 
 
 def _check_version(header: dict[str, Any]) -> None:
-    if (header["format"], header.get("version")) != (FORMAT, VERSION):
+    if header["format"] != FORMAT or header.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"this is {header['format']!r:.40} version {header.get('version')!r:.20}, "
-            f"and this sapwood reads {FORMAT!r} version {VERSION}."
+            f"and this sapwood reads {FORMAT!r} versions 1 to {VERSION}."
         )
 
 
