@@ -136,15 +136,19 @@ class _BoundLoss:
         device = next(iter(outputs.values())).device if outputs else torch.device("cpu")
         places = upload(index[share], device)
 
+        def model_output(name: str) -> Tensor:
+            output = self._output(bound.term, name, outputs)
+            return (output if len(share) == len(index) else output[upload(share, device)]).double()
+
+        # It must not call itself: that reference cycle would keep each pass's graph on the device until a collection.
         def fetch(name: str) -> Tensor:
             if name in MODEL_OUTPUTS:
-                output = self._output(bound.term, name, outputs)
-                return (output if len(share) == len(index) else output[upload(share, device)]).double()
+                return model_output(name)
             self._require(bound, name)
             whole = bound.constants[name] if name in bound.constants else self._columns[name]
             values = self._place(whole, device)[places]
             if name == "old_log_probs" and self._on_policy and not self._columns.present(name)[bound.covered].all():
-                return torch.where(values.isnan(), fetch("log_probs").detach(), values)
+                return torch.where(values.isnan(), model_output("log_probs").detach(), values)
             return values
 
         return Tokens(fetch, fetch("row") if whole_rows else None, len(self.batch), bound.checked)
