@@ -8,12 +8,12 @@ import torch
 
 import sapwood as sw
 from sapwood.policies.memory import bytes_per_token
-from tests.cuda_stand_in import GIB, measure, on_stand_in, run
+from tests.cuda_stand_in import GIB, live_bytes, measure, on_stand_in, run
 from tests.support.models import VOCABULARY, tiny_learner, tiny_model
 
 
 def wide_model():
-    """Wide enough that activations outweigh the attention scores, which only the stand-in keeps."""
+    """Wide enough that the layers' activations are most of a pass's memory, as in a real model."""
     return tiny_model(hidden_size=256, intermediate_size=768, num_attention_heads=2, head_dim=128)
 
 
@@ -21,6 +21,23 @@ def unrelated_rows(count, length=32):
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(count, length))
     tokens[:, 0] = np.arange(count) % VOCABULARY
     return sw.Rollouts.from_rows({"prompt": row[:4], "response": row[4:]} for row in tokens)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@on_stand_in()
+def test_steps_leave_nothing_behind_even_without_the_garbage_collector(precision):
+    learner = tiny_learner(precision=precision, optimizer=torch.optim.AdamW, max_tokens=32)
+    after_each = []
+    gc.collect()
+    gc.disable()
+    try:
+        for step in range(4):
+            batch = sw.sample(learner.policy, [[3] * (8 + step)], n=4, max_new_tokens=8, seed=step)
+            learner.update(sw.advantages.grpo(batch.with_columns(reward=[0, 1, 0, 1])), sw.losses.PPO(), epochs=2)
+            after_each.append(live_bytes())
+    finally:
+        gc.enable()
+    assert after_each == after_each[:1] * 4
 
 
 @on_stand_in()
@@ -56,3 +73,9 @@ def test_a_token_takes_no_more_than_its_estimate(precision, checkpointing):
     # The difference leaves out what a pass takes whatever its size.
     measured = (peak_of_a_call(learner, 16) - peak_of_a_call(learner, 8)) / (8 * 32)
     assert bytes_per_token(policy) / 4 < measured <= bytes_per_token(policy)
+
+
+@on_stand_in()
+def test_the_peak_follows_max_tokens_and_not_the_batch():
+    learner = tiny_learner(wide_model(), max_tokens=128)
+    assert peak_of_a_call(learner, 32) <= 1.02 * peak_of_a_call(learner, 8)

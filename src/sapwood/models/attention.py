@@ -5,6 +5,7 @@ argument of the model's forward call, which transformers hands down to every att
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -39,7 +40,9 @@ class TreeAttend:
     """Attention within one pass. With `record`, `states` keeps every layer's keys and values of its own tokens."""
 
     def __init__(self, mask: RangeMask, prefix: Prefix | None = None, record: bool = False) -> None:
-        self._mask, self._prefix, self._record = mask, prefix, record
+        # A copy, so that what kernels derive from it on the device goes with this pass, and not with the whole plan.
+        self._mask = replace(mask)
+        self._prefix, self._record = prefix, record
         self._nested = record and prefix is not None
         self.states: dict[Hashable, Tensor] = {}
 

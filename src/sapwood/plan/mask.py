@@ -22,7 +22,7 @@ class RangeMask:
     end: np.ndarray  # [M]
     depth: np.ndarray  # [M] position in the row
     first_query: int = 0  # M - N
-    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derive(self, key: Hashable, build: Callable[[], T]) -> T:
         """A kernel's schedule for this mask, built once and shared by all layers."""
