@@ -27,6 +27,13 @@ def test_links_between_pages_lead_somewhere():
             assert not anchor or anchor in anchors(linked), f"{page.name} links to {target}#{anchor}"
 
 
+def test_the_paths_that_pages_name_exist():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for path in re.findall(r"(?<![\w/])(?:tests|benchmarks|scripts|src)/[\w/]*(?:\.\w+)?", text):
+            assert (ROOT / path).exists(), f"{page.name} names {path}"
+
+
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
