@@ -43,9 +43,11 @@ class Tokens:
         return x.new_zeros(self._n_rows).index_add(0, self._whole_rows(), x)[self._whole_rows()]
 
     def row_mean(self, x: Tensor) -> Tensor:
+        """The mean of `x` over each row, repeated on the row's tokens."""
         return self.row_sum(x) / self.row_sum(torch.ones_like(x))
 
     def row_max(self, x: Tensor) -> Tensor:
+        """The maximum of `x` over each row, repeated on the row's tokens."""
         rows = self._whole_rows()
         return x.new_zeros(self._n_rows).scatter_reduce(0, rows, x, "amax", include_self=False)[rows]
 

@@ -94,6 +94,7 @@ class ActionTokens:
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> ActionTokens:
+        """Reads the `actions.json` that `save`, or an export, wrote into `folder`."""
         path = Path(folder) / ACTIONS_FILE
         try:
             settings = json.loads(path.read_bytes())

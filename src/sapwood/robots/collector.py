@@ -116,6 +116,7 @@ class Collector:
                 yield episode
 
     def close(self) -> None:
+        """Closes the environments. Leaving a `with` block does this too."""
         while self._envs:
             self._envs.popitem()[1].close()
 

@@ -59,12 +59,14 @@ class SmallVLA(nn.Module):
         self.usual_keypoints.copy_(self._keypoints(pixel_values.to(self.usual_keypoints.device)).mean(0))
 
     def save_pretrained(self, folder: Path, state_dict: dict[str, Tensor]) -> None:
+        """Writes the action tokens, the model's settings and the weights in `state_dict` into `folder`."""
         self.actions.save(folder)
         (folder / SETTINGS_FILE).write_text(json.dumps({"version": _VERSION, **self.settings}, indent=2), "utf-8")
         save_file(state_dict, folder / "model.safetensors")
 
     @classmethod
     def from_pretrained(cls, folder: Path) -> SmallVLA:
+        """Loads the model that `save_pretrained`, or an export, wrote into `folder`."""
         settings = json.loads((folder / SETTINGS_FILE).read_bytes())
         if (version := settings.pop("version", None)) != _VERSION:
             raise ValueError(
@@ -89,6 +91,7 @@ class SmallVLA(nn.Module):
         pixel_values: Tensor,  # [R, cameras, height, width, 3] uint8
         proprio: Tensor | None = None,  # [R, state_dim]
     ) -> Tensor:  # [R, chunk * action_dim, bins]
+        """Returns the logits over the bins for each token of a chunk, as `[rows, chunk * action_dim, bins]`."""
         if (given := None if proprio is None else proprio.shape[-1]) != self.actions.state_dim:
             raise ValueError(f"The robot's state has size {given}, but `state_dim` is {self.actions.state_dim}.")
         dtype = self.hidden.weight.dtype
