@@ -76,7 +76,7 @@ def load_policy(
     model = adapted(model, lora)
     _freeze(model, trainable, freeze_vision)
     if source is not None and distributed.world_size() > 1:
-        deferred.leave_waiting(model, device)
+        deferred.defer_layers(model, device)
     cast_weights(model, DTYPES[precision])
     deferred.move(model, device)
 
@@ -91,7 +91,8 @@ def load_policy(
         return module_policy(model, actions, value_head=value_head, **settings)
 
     is_bidirectional = actions is not None and actions.decoding == "parallel"
-    traits = examine(model, device, sharing=layout != "rows" or is_bidirectional)
+    with deferred.streaming(model):
+        traits = examine(model, device, sharing=layout != "rows" or is_bidirectional)
     if asks_for_balancing_loss(model):
         logging.getLogger("sapwood").warning(
             "The model's configuration sets `output_router_logits`, but sapwood never adds a balancing loss."
@@ -99,7 +100,8 @@ def load_policy(
     if value_head:
         settings["value_head"] = load_value_head(model, traits, source).to(device).requires_grad_(bool(trainable))
     if actions is not None:
-        return vision_policy(model, traits, actions, source, **settings)
+        with deferred.streaming(model):
+            return vision_policy(model, traits, actions, source, **settings)
     return LanguagePolicy(model, traits, **settings)
 
 
@@ -107,10 +109,7 @@ def _read(source: Source, precision: str, lora: Any, trainable: bool | Callable[
     is_frozen = trainable is False or lora is not None or source.base() is not source
     dtype = DTYPES[precision] if is_frozen else torch.float32
     # A new adapter is drawn in its base's dtype.
-    if distributed.world_size() == 1 or lora is not None:
-        return read_model(source, dtype)
-    with deferred.stored_dtypes():
-        return read_model(source, dtype)
+    return read_model(source, dtype, as_stored=distributed.world_size() > 1 and lora is None)
 
 
 def _choose_device(asked: str | torch.device) -> torch.device:

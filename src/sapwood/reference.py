@@ -1,6 +1,8 @@
 """The plain definition: each row alone, full logits, one process, nothing skipped for speed.
 
-It shares no code with the planner, the kernels or the learner. Tests and `verify` compare those with it.
+Tests and `verify` compare the learner with it. It shares no code with the planner, the kernels or the learner, and
+averages and skips in its own way. It does call each term's own formula (`covers`, `prepare`, `per_token` and
+`metrics`), so it cannot find a mistake in one.
 """
 
 import inspect

@@ -86,12 +86,17 @@ def _read_line(file: TextIO, path: Path, number: int, limit: int) -> str:
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     """Replaces the file whole or not at all."""
+    write_text(path, (f"{line}\n" for line in lines))
+
+
+def write_text(path: Path, pieces: Iterable[str]) -> None:
+    """The same, with nothing put between the pieces."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
-            file.writelines(f"{line}\n" for line in lines)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -75,25 +75,25 @@ def assert_same_rows(got, want):
         ([2**62, 2**62 + 1, 2**62, 2**62 + 1], [1, 5, 0, 3], [0.5, 1, -0.5, -1]),
     ],
 )
-def test_adv_1_groups_go_by_id(groups, rewards, want):
+def test_groups_go_by_id(groups, rewards, want):
     assert advantages.grpo(rewarded(rewards, groups), normalize=False)["advantages"] == pytest.approx(want)
 
 
 @pytest.mark.parametrize("name", CENTRING)
-def test_adv_2_a_group_of_one(name):
+def test_a_group_of_one_gets_no_advantage(name):
     assert flat(advantages.NAMED[name](rewarded([5, -3], [0, 1]))) == [0, 0]
 
 
 @pytest.mark.parametrize("name", CENTRING)
 @pytest.mark.parametrize(("reward", "count"), [(np.float32(0.9), 8), (0.1, 53), (1e9 + 0.3, 7)])
-def test_adv_3_equal_rewards(name, reward, count):
+def test_equal_rewards_give_exactly_no_advantage(name, reward, count):
     batch = rewarded([reward] * count)
     assert flat(advantages.NAMED[name](batch)) == [0] * count
     assert len(advantages.drop_uniform_groups(batch)) == 0
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, 1e30])
-def test_adv_4_normalising_under_a_mask(junk):
+def test_normalising_under_a_mask(junk):
     x = torch.tensor([1, 3, junk])
     assert functional.masked_normalize(x, torch.tensor([1, 1, 0])).tolist() == pytest.approx([-1, 1, 0], abs=2e-5)
     assert functional.masked_normalize(x, torch.zeros(3)).tolist() == [0, 0, 0]
@@ -102,27 +102,37 @@ def test_adv_4_normalising_under_a_mask(junk):
 
 
 @pytest.mark.parametrize("hole", [9, math.nan])
-@pytest.mark.parametrize("rewards", [{"token_rewards": [0, 0, 1]}, {"token_rewards": [0, 7, 1]}, {"reward": 1}])
-def test_adv_5_masked_places_are_stepped_over(hole, rewards):
+@pytest.mark.parametrize("rewards", [{"token_rewards": [0, 0, 1]}, {"token_rewards": [0, math.nan, 1]}, {"reward": 1}])
+def test_masked_places_are_stepped_over(hole, rewards):
     batch = advantages.gae(batch_of({"values": [0, hole, 0], "mask": [1, 0, 1]} | rewards), gamma=0.5, lam=1)
     assert batch["advantages"] == batch["returns"] == [[0.5, 0, 1]]
 
 
-def test_adv_5_the_reward_lands_on_the_last_scored_token():
+def test_a_reward_on_a_masked_token_goes_to_the_scored_token_before_it():
+    def row(episode, step, mask, rewards):
+        return {"group": 0, "episode": episode, "step": step, "mask": mask, "token_rewards": rewards, "values": 0}
+
+    rows = row(0, 1, [0, 1, 0], [4, 0, 8]), row(1, 0, [0, 1], [16, 1]), row(0, 0, [1, 0], [0, 2]), row(2, 0, [0], [2])
+    batch = batch_of(*(one | {"response": [5] * len(one["mask"])} for one in rows))
+    assert advantages.gae(batch, gamma=0)["advantages"] == [[0, 8, 0], [0, 17], [6, 0], [0]]
+    assert advantages.reinforce(batch)["advantages"] == [14, 17, 14, 2]
+
+
+def test_the_reward_lands_on_the_last_scored_token():
     batch = batch_of({"values": [0, 0, 0], "mask": [1, 1, 0], "reward": 1})
     assert advantages.gae(batch, gamma=0.5, lam=1)["advantages"] == [[0.5, 1, 0]]
 
 
 @pytest.mark.parametrize("empty", [{"response": []}, {"response": [4], "mask": [0]}])
 @pytest.mark.parametrize("place", [0, 1, 2])
-def test_adv_6_an_empty_response_writes_its_reward_nowhere(empty, place):
+def test_an_empty_response_writes_its_reward_nowhere(empty, place):
     rows = [{"response": [4, 5], "reward": 0, "values": 0}] * 2
     rows.insert(place, empty | {"reward": 10, "values": 0})
     assert not advantages.gae(batch_of(*rows), gamma=1, lam=1).flat("returns").any()
 
 
 @pytest.mark.parametrize("missing", [None, math.nan])
-def test_adv_7_a_missing_reward(missing):
+def test_a_missing_reward_counts_nowhere(missing):
     assert advantages.grpo(rewarded([1, missing, 0]), normalize=False)["advantages"] == [0.5, 0, -0.5]
     assert len(advantages.drop_uniform_groups(rewarded([1, missing, 1]))) == 0
     assert len(advantages.keep_groups(rewarded([1, missing]), low=1)) == 2
@@ -130,7 +140,7 @@ def test_adv_7_a_missing_reward(missing):
 
 
 @pytest.mark.parametrize("name", sorted(set(advantages.NAMED) - {"distill", "on_policy_distill", "jsd"}))
-def test_adv_7_an_episode_with_no_reward_is_as_if_it_were_not_there(name):
+def test_an_episode_with_no_reward_is_as_if_it_were_not_there(name):
     batch = episodes(0)
     lost = np.array([(row["group"], row["episode"]) == ("g1", 1) for row in batch])
     got = advantages.NAMED[name](batch.with_columns(reward=np.where(lost, np.nan, batch["reward"])))
@@ -222,6 +232,6 @@ def on_a_rank(batch, alone, kl):
     assert normalize(torch.tensor([1.0, 3.0] * rank)).tolist() == [-1, 1] * rank
 
 
-def test_dist_3_each_rank_gets_its_share_of_the_result_on_the_union():
+def test_each_rank_gets_its_share_of_the_result_on_the_union():
     batch = episodes(2)
     on_ranks(2, on_a_rank, batch, {name: step(batch) for name, step in STEPS.items()}, advantages.mean_kl(batch))

@@ -72,7 +72,7 @@ def run(folder, first, last):
 
 
 @pytest.mark.parametrize(("size", "stop"), [(1, 1), (1, 3), (2, 2)])
-def test_opt_3_a_fresh_process_goes_on_bit_for_bit(tmp_path, size, stop):
+def test_a_fresh_process_goes_on_bit_for_bit(tmp_path, size, stop):
     unbroken = on_ranks(size, run, tmp_path / "unbroken", 0, 4)
     before = on_ranks(size, run, tmp_path / "broken", 0, stop)
     with Group(size) as group:
@@ -297,7 +297,7 @@ def killed_at_every_moment(folder, replacing):
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-def test_kill_9_at_any_moment_of_a_save_leaves_the_old_or_the_new(tmp_path, replacing):
+def test_a_kill_at_any_moment_of_a_save_leaves_the_old_or_the_new(tmp_path, replacing):
     process = CONTEXT.Process(target=killed_at_every_moment, args=(tmp_path, replacing))
     process.start()
     process.join()
@@ -311,7 +311,7 @@ def dies_while_writing(folder):
     learner.save(folder)
 
 
-def test_kill_9_of_one_rank_leaves_the_last_checkpoint(tmp_path):
+def test_a_kill_of_one_rank_leaves_the_last_checkpoint(tmp_path):
     want = on_ranks(2, saved, tmp_path)[0]
     with Group(2) as group, pytest.raises((EOFError, AssertionError)):
         group.call(dies_while_writing, tmp_path)

@@ -26,7 +26,7 @@ def sgd(params):
 
 
 @layouts
-def test_mask_3_each_token_is_scored_from_the_output_before_it(layout):
+def test_each_token_is_scored_from_the_output_before_it(layout):
     model = tiny_model()
     learner = tiny_learner(model, layout=layout, value_head=True)
     scores = learner.score(batch_of(([5, 6], [7, 2])))
@@ -36,7 +36,7 @@ def test_mask_3_each_token_is_scored_from_the_output_before_it(layout):
 
 
 @pytest.mark.parametrize("place", [0, 1])
-def test_mask_4_an_empty_prompt_is_an_error(place):
+def test_an_empty_prompt_is_an_error(place):
     pairs = [([1], [2])]
     pairs.insert(place, ([], [3, 4]))
     with pytest.raises(ValueError, match=f"Row {place}: `prompt` is empty"):
@@ -44,7 +44,7 @@ def test_mask_4_an_empty_prompt_is_an_error(place):
 
 
 @layouts
-def test_mask_5_the_pad_id_is_an_ordinary_token(layout):
+def test_the_pad_id_is_an_ordinary_token(layout):
     model = tiny_model(pad_token_id=2, eos_token_id=2)
     learner, batch = tiny_learner(model, layout=layout), batch_of(([7, 2, 8], [5, 2, 2, 2]), mask=[1, 1, 0, 0])
     want = torch.cat([alone(model, [7, 2, 8], [5, 2]), torch.zeros(2)])
@@ -53,7 +53,7 @@ def test_mask_5_the_pad_id_is_an_ordinary_token(layout):
 
 
 @layouts
-def test_mask_6_rows_do_not_see_each_other(layout):
+def test_rows_do_not_see_each_other(layout):
     model = tiny_model()
     for first in ([3, 4, 5], [3, 9, 5], [30, 4, 5]):
         scores = tiny_learner(model, layout=layout).score(batch_of((first, [6]), ([8, 8], [1, 7])))
@@ -62,7 +62,7 @@ def test_mask_6_rows_do_not_see_each_other(layout):
 
 @layouts
 @pytest.mark.parametrize("order", [1, -1])
-def test_mask_7_scores_come_in_the_callers_order(layout, order):
+def test_scores_come_in_the_callers_order(layout, order):
     model, pairs = tiny_model(), [([9, 9, 9], [3, 4]), ([1], [5, 6, 7])][::order]
     scores = tiny_learner(model, layout=layout).score(batch_of(*pairs), entropy=True)
     torch.testing.assert_close(list(scores.log_probs), [alone(model, *pair) for pair in pairs])

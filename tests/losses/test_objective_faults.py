@@ -35,7 +35,7 @@ def run(batch, loss, max_tokens=4096, **keywords):
 
 
 @pytest.mark.parametrize(("mode", "want"), list(zip(MODES, [0.5, 2, 1, 0, 1 / 7, 0], strict=True)), ids=str)
-def test_split_1_unequal_rows(mode, want):
+def test_unequal_rows_are_averaged_over_the_whole_batch(mode, want):
     batch = short_and_long().with_columns(ref_log_probs=[[-3.0], [-3.0, -4.0, -5.0]])
     assert run(batch, losses.PPO(**mode), 1)[0]["loss"] == pytest.approx(want, abs=1e-5)
     for term in (losses.PPO, losses.Entropy, losses.KL, losses.SFT):
@@ -45,7 +45,7 @@ def test_split_1_unequal_rows(mode, want):
 
 
 @pytest.mark.parametrize(("count", "minibatches"), [(6, 4), (7, 2), (5, 3)])
-def test_split_2_a_short_minibatch(count, minibatches):
+def test_a_short_minibatch_has_its_own_divisor(count, minibatches):
     batch = on_policy(*({"response": [n], "advantages": -1} for n in range(count)))
     for part in (batch[:4], batch[4:]):
         assert run(part, losses.PPO(), 1)[0]["loss"] == pytest.approx(1, abs=1e-5)
@@ -55,7 +55,7 @@ def test_split_2_a_short_minibatch(count, minibatches):
 
 @SPLITS
 @pytest.mark.parametrize(("errors", "want"), [([2, 0], 0.5), ([0, 2], 1.5)])
-def test_split_3_value_loss(max_tokens, errors, want):
+def test_the_value_loss_does_not_depend_on_the_split(max_tokens, errors, want):
     batch = short_and_long()
     values = learner_of().score(batch).values
     batch = batch.with_columns(values=values, returns=[x + error for x, error in zip(values, errors, strict=True)])
@@ -64,7 +64,7 @@ def test_split_3_value_loss(max_tokens, errors, want):
 
 
 @SPLITS
-def test_split_4_clip_fraction(max_tokens):
+def test_the_clip_fraction_does_not_depend_on_the_split(max_tokens):
     batch = short_and_long()
     old, statistics = batch["old_log_probs"], {}
     batch = batch.with_columns(old_log_probs=[[old[0][0] - 1], old[1]])
@@ -75,7 +75,7 @@ def test_split_4_clip_fraction(max_tokens):
 
 
 @SPLITS
-def test_split_5_terms_are_reported_apart_and_inputs_left_alone(max_tokens):
+def test_terms_are_reported_apart_and_inputs_left_alone(max_tokens):
     rows = short_and_long().to_rows()
     rows = [row | {"ref_log_probs": torch.tensor(row["old_log_probs"]) - 0.2} for row in rows]
     batch, loss = sw.Rollouts.from_rows(rows), losses.PPO() + 0.1 * losses.KL("k1")
@@ -88,7 +88,7 @@ def test_split_5_terms_are_reported_apart_and_inputs_left_alone(max_tokens):
 
 @SPLITS
 @pytest.mark.parametrize("empty", [{"response": []}, {"response": [4, 5], "mask": [0, 0]}])
-def test_split_6_a_row_with_nothing_scored_is_not_counted(max_tokens, empty):
+def test_a_row_with_nothing_scored_is_not_counted(max_tokens, empty):
     rows = {"response": [4], "advantages": -2}, empty | {"advantages": 9}, {"response": [4, 5], "advantages": -4}
     batch = on_policy(*rows)
     metrics, _ = run(batch, losses.PPO(aggregate="seq-mean-token-mean"), max_tokens)
@@ -99,7 +99,7 @@ def test_split_6_a_row_with_nothing_scored_is_not_counted(max_tokens, empty):
 
 
 @pytest.mark.parametrize("masked", [100, -100, 1e30])
-def test_num_1_an_overflow_under_the_mask(masked):
+def test_an_overflow_under_the_mask(masked):
     row = {"log_probs": [-1, -1], "old_log_probs": [-1, -1 - masked], "mask": [1, 0], "advantages": 1}
     result = Result(losses.PPO(), batch_of(row), torch.float32)
     assert (result.loss, result.gradient.tolist()) == (-1, [-1])
@@ -107,14 +107,14 @@ def test_num_1_an_overflow_under_the_mask(masked):
 
 @pytest.mark.parametrize("log_ratio", [100, 1000])
 @pytest.mark.parametrize(("advantage", "want"), [(1, -1.2), (0, 0), (-1, 3)])
-def test_num_2_a_huge_ratio(log_ratio, advantage, want):
+def test_a_huge_ratio(log_ratio, advantage, want):
     row = {"log_probs": [-1], "old_log_probs": [-1 - log_ratio], "advantages": advantage}
     result = Result(losses.PPO(dual_clip=3), batch_of(row), torch.float32)
     assert (result.loss, result.gradient.tolist()) == (pytest.approx(want), [0])
 
 
 @pytest.mark.parametrize("label", POLICY_LOSSES)
-def test_num_2_no_policy_loss_overflows(label):
+def test_no_policy_loss_overflows(label):
     rows = (
         {"log_probs": [new] * 2, "old_log_probs": [old] * 2, "rollout_log_probs": [sampler] * 2, "advantages": gain}
         for new, old, sampler in [(0, -1000, -1000), (-1000, 0, -1000), (0, 0, 0), (-1, -1000, 0)]
@@ -125,13 +125,13 @@ def test_num_2_no_policy_loss_overflows(label):
 
 
 @pytest.mark.parametrize("gap", [1e-4, -1e-4, 1e-6])
-def test_num_3_k3_near_the_reference(gap):
+def test_k3_near_the_reference(gap):
     result = Result(losses.KL("k3"), batch_of({"log_probs": [-1], "ref_log_probs": [-1 + gap]}), torch.float32)
     assert result.loss == pytest.approx(gap**2 / 2, rel=0.01, abs=0)
 
 
 @pytest.mark.parametrize("gap", [60, 79, 100, 1000])
-def test_num_3_k3_far_from_the_reference(gap):
+def test_k3_far_from_the_reference(gap):
     learner = tiny_learner(optimizer=lambda params: torch.optim.AdamW(params))
     batch = batch_of({"response": [4]})
     batch = batch.with_columns(ref_log_probs=[x + gap for x in learner.score(batch).log_probs])
@@ -141,7 +141,7 @@ def test_num_3_k3_far_from_the_reference(gap):
 
 @pytest.mark.parametrize(("value", "count"), [(0.1, 53), (0.1, 1), (1e9 + 0.1, 7), (-0.9, 1000)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_num_6_normalising_equal_values(value, count, dtype):
+def test_normalising_equal_values(value, count, dtype):
     x = torch.full((count,), value, dtype=dtype)
     for unbiased in (False, True):
         assert not functional.masked_normalize(x, unbiased=unbiased, eps=0).any()
@@ -149,7 +149,7 @@ def test_num_6_normalising_equal_values(value, count, dtype):
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, -math.inf, 1e30])
-def test_mask_1_junk_under_the_mask(junk):
+def test_junk_under_the_mask_changes_nothing(junk):
     names = "old_log_probs", "ref_log_probs", "rollout_log_probs", "advantages", "values", "returns", "is_weights"
     batch = forest(7)
     batch = batch.with_columns(is_weights=[1.5] * len(batch))
@@ -163,19 +163,19 @@ def test_mask_1_junk_under_the_mask(junk):
 
 
 @pytest.mark.parametrize("name", ["old_log_probs", "advantages", "returns", "is_weights", "expert"])
-def test_mask_1_nan_in_a_scored_place(name):
+def test_nan_in_a_scored_place(name):
     with pytest.raises(ValueError, match=f"Row 1: `{name}`"):
         batch = short_and_long().with_columns(**{name: [[0.0], [0.0, math.nan, 0.0]]})
         run(batch, losses.CHORD())
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 3), (2, 3, 1), (2, 2), (3, 3)])
-def test_mask_8_a_wrong_shape_is_never_broadcast(shape):
+def test_a_wrong_shape_is_never_broadcast(shape):
     with pytest.raises(ValueError, match="advantages"):
         batch_of({"response": [4, 5, 6]}, {"response": [4, 5, 7]}).with_columns(advantages=torch.ones(shape))
 
 
-def test_mask_8_a_term_of_the_wrong_shape_is_never_broadcast():
+def test_a_term_of_the_wrong_shape_is_never_broadcast():
     class Column(losses.Term):
         def per_token(self, tokens):
             return tokens.log_probs[:, None]
@@ -185,13 +185,13 @@ def test_mask_8_a_term_of_the_wrong_shape_is_never_broadcast():
 
 
 @pytest.mark.parametrize("label", [VOCABULARY, -100])
-def test_mask_8_a_scored_label_outside_the_vocabulary(label):
+def test_a_scored_label_outside_the_vocabulary(label):
     with pytest.raises(ValueError, match=r"Row 0.*response"):
         run(batch_of({"response": [4, label]}), losses.SFT())
 
 
 @pytest.mark.parametrize("label", every_loss())
-def test_mask_8_a_missing_column_names_the_term_that_needs_it(label):
+def test_a_missing_column_names_the_term_that_needs_it(label):
     batch = forest(8, pairs=True)
     for _, term in every_loss()[label].terms:
         for name in {*term.needs, *dict(term.conditions)} - {"entropy", "new_values"}:
@@ -201,12 +201,12 @@ def test_mask_8_a_missing_column_names_the_term_that_needs_it(label):
             assert all(parameter.grad is None for parameter in learner.policy.parameters())
 
 
-def test_mask_8_weights_on_some_rows_only():
+def test_weights_on_some_rows_only():
     with pytest.raises(ValueError, match="PPO needs the column `is_weights`, which row 1 lacks"):
         run(short_and_long().with_columns(is_weights=[2.0, None]), losses.PPO())
 
 
-def test_mask_8_an_undeclared_old_policy_is_not_replaced_by_the_current_one():
+def test_an_undeclared_old_policy_is_not_replaced_by_the_current_one():
     class Mine(losses.Term):
         def per_token(self, tokens):
             return tokens.log_probs - tokens.old_log_probs
@@ -218,7 +218,7 @@ def test_mask_8_an_undeclared_old_policy_is_not_replaced_by_the_current_one():
 
 @pytest.mark.parametrize("log_weight", [100, 1000, math.log(5.1)])
 @pytest.mark.parametrize("policy", ["old", "current"])
-def test_samp_5_a_dropped_token_still_counts_and_weights_have_no_gradient(log_weight, policy):
+def test_a_dropped_token_still_counts_and_weights_have_no_gradient(log_weight, policy):
     row = {"log_probs": [-1, -1], "old_log_probs": [-1, -1], "advantages": 1}
     batch = batch_of(row | {"rollout_log_probs": [-1 - math.log(2), -1 - log_weight]})
     rule = Reweight(high=5, outside="drop")

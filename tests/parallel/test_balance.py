@@ -1,4 +1,4 @@
-"""Dealing rows to ranks, and heads to a team. No process but this one."""
+"""Dealing rows to ranks, and heads to a ranks_per_pass. No process but this one."""
 
 from collections import Counter
 

@@ -17,15 +17,15 @@ MIXED = L.PPO(clip_high=0.28) + 0.1 * L.KL("k3") - 0.01 * L.Entropy(aggregate="e
 tied = partial(tiny_model, tie_word_embeddings=True)
 
 
-@pytest.mark.parametrize(("size", "team"), [(2, 1), (3, 1), (4, 1), (2, 2), (3, 3), (4, 2), (4, 4)])
-def test_several_steps_match_one_process(size, team):
+@pytest.mark.parametrize(("size", "ranks_per_pass"), [(2, 1), (3, 1), (4, 1), (2, 2), (3, 3), (4, 2), (4, 4)])
+def test_several_steps_match_one_process(size, ranks_per_pass):
     program = Program(
-        random_rows(size + team, 14),
+        random_rows(size + ranks_per_pass, 14),
         MIXED + 0.5 * L.Value(),
         model=tied,
         policy={"value_head": True},
         learner={"max_tokens": 16},
-        parallel={"sequence_parallel": team},
+        parallel={"sequence_parallel": ranks_per_pass},
         updates=2,
     )
     assert_as_one_process(size, program)
@@ -41,15 +41,15 @@ def test_hybrid_sharding_and_offload(parallel):
 
 
 @pytest.mark.parametrize(
-    ("loss", "team"),
+    ("loss", "ranks_per_pass"),
     [
         (L.GSPO(clip_low=0.5, clip_high=0.5) + L.KLCov(), 1),
         (L.GSPO(clip_low=0.5, clip_high=0.5) + L.ClipCov(), 2),
         (L.Value(aggregate="seq-mean-token-mean"), 2),
     ],
 )
-def test_objectives_that_span_rows_or_the_batch(loss, team):
-    settings = {"policy": {"value_head": True}, "parallel": {"sequence_parallel": team}}
+def test_objectives_that_span_rows_or_the_batch(loss, ranks_per_pass):
+    settings = {"policy": {"value_head": True}, "parallel": {"sequence_parallel": ranks_per_pass}}
     assert_as_one_process(2, Program(random_rows(7, 12), loss, learner={"max_tokens": 16}, **settings))
 
 
@@ -101,7 +101,7 @@ def several_epochs(rows):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "team"),
+    ("family", "settings", "ranks_per_pass"),
     [
         ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1}, 2),
         ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}, 3),  # sinks, experts
@@ -110,25 +110,25 @@ def several_epochs(rows):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1),  # it cannot share
     ],
 )
-def test_model_families(family, settings, team):
+def test_model_families(family, settings, ranks_per_pass):
     program = Program(
         random_rows(9, 8), MIXED, model=partial(tiny_model, family, **settings), learner={"max_tokens": 20}
     )
-    program.parallel = {"sequence_parallel": team}
-    assert_as_one_process(max(team, 2), program)
+    program.parallel = {"sequence_parallel": ranks_per_pass}
+    assert_as_one_process(max(ranks_per_pass, 2), program)
 
 
 @pytest.mark.parametrize("policy", [{"layout": "packed"}, {"activation_checkpointing": True}])
-def test_sequences_shorter_than_the_team(policy):
+def test_sequences_shorter_than_the_group_of_ranks(policy):
     rows = [{"prompt": [5], "response": list(range(n))} for n in (1, 2, 7)]
     settings = {"learner": {"max_tokens": 1}, "parallel": {"sequence_parallel": 3}}
     assert_as_one_process(3, Program(rows, L.SFT(), policy=policy, **settings))
 
 
-@pytest.mark.parametrize("team", [1, 2])
-def test_lora_starts_from_the_first_ranks_adapter(team):
+@pytest.mark.parametrize("ranks_per_pass", [1, 2])
+def test_lora_starts_from_the_first_ranks_adapter(ranks_per_pass):
     lora = LoraConfig(r=1, target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False)
-    parallel = {"sequence_parallel": team, "mesh": (team, 2 // team)}
+    parallel = {"sequence_parallel": ranks_per_pass, "mesh": (ranks_per_pass, 2 // ranks_per_pass)}
     assert_as_one_process(2, Program(random_rows(10, 8), MIXED, policy={"lora": lora}, parallel=parallel, updates=1))
 
 
@@ -149,16 +149,18 @@ def but_the_embedding(name):
         ("gemma3", {}),  # rows with images take the model's own way
     ],
 )
-def test_vis_2_an_image_on_one_rank_and_text_on_the_other(family, policy):
+def test_an_image_on_one_rank_and_text_on_the_other(family, policy):
     rows = [image_rows(family)[at] for at in (0, 3)]
     program = Program(rows, L.REINFORCE(), owners=[1, 0], model=partial(tiny_vlm, family), policy=policy)
     assert_as_one_process(2, program)
 
 
-@pytest.mark.parametrize(("family", "size", "team"), [("qwen3_vl", 4, 2), ("llava", 3, 1), ("idefics3", 3, 3)])
-def test_images_go_to_the_ranks_that_compute_them(family, size, team):
+@pytest.mark.parametrize(
+    ("family", "size", "ranks_per_pass"), [("qwen3_vl", 4, 2), ("llava", 3, 1), ("idefics3", 3, 3)]
+)
+def test_images_go_to_the_ranks_that_compute_them(family, size, ranks_per_pass):
     rows = image_rows(family)
-    settings = {"learner": {"max_tokens": 30}, "parallel": {"sequence_parallel": team}}
+    settings = {"learner": {"max_tokens": 30}, "parallel": {"sequence_parallel": ranks_per_pass}}
     assert_as_one_process(size, Program(rows, L.REINFORCE(), [1] * len(rows), partial(tiny_vlm, family), **settings))
 
 

@@ -29,7 +29,7 @@ def one_update(rows, owners):
 
 
 @pytest.mark.parametrize("owners", [[0, 1], [1, 0], [1, 1]])
-def test_dist_1_each_row_counts_once_wherever_it_falls(owners):
+def test_each_row_counts_once_wherever_it_falls(owners):
     rows = [row(1, 1.0), row(3, -1.0, first=2)]
     _, want = one_update(rows, owners)
     for metrics, got in on_ranks(2, one_update, rows, owners):
@@ -47,7 +47,7 @@ def test_dist_1_each_row_counts_once_wherever_it_falls(owners):
         ([], []),
     ],
 )
-def test_dist_2_ranks_with_more_passes_than_others(rows, owners):
+def test_ranks_with_more_passes_than_others(rows, owners):
     assert_as_one_process(2, Program(rows, L.REINFORCE(), owners, learner={"max_tokens": 8}))
 
 
@@ -67,7 +67,7 @@ def clipped(mesh):
 
 
 @pytest.mark.parametrize(("size", "mesh"), [(2, None), (4, (2, 2))])
-def test_dist_3_clipping_is_by_the_whole_norm(size, mesh):
+def test_clipping_is_by_the_whole_norm(size, mesh):
     for number, result in enumerate(on_ranks(size, clipped, mesh)):
         assert result == pytest.approx((5, [0.6, 0.8][number % 2]), abs=1e-6)
 
@@ -76,7 +76,7 @@ def whitened():
     return sw.advantages.whiten(sw.Rollouts.from_rows([row(1, [1.0, 3.0][rank()])]), unbiased=False)["advantages"]
 
 
-def test_dist_3_advantages_are_normalised_over_ranks():
+def test_advantages_are_normalised_over_ranks():
     assert torch.tensor(on_ranks(2, whitened)).flatten().tolist() == pytest.approx([-1, 1], abs=1e-3)
 
 
@@ -94,7 +94,7 @@ def overflow(folder, value):
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])
-def test_dist_4_an_overflow_on_one_rank_halves_every_scale(tmp_path, value):
+def test_an_overflow_on_one_rank_halves_every_scale(tmp_path, value):
     assert on_ranks(2, overflow, tmp_path / "saved", value) == [(65536, 1, 32768, 32768)] * 2
 
 
@@ -104,7 +104,7 @@ def groups_of_their_own():
     return sw.advantages.grpo(batch.with_columns(reward=[rank()] * 2))["advantages"]
 
 
-def test_dist_5_groups_of_different_ranks_do_not_merge():
+def test_groups_of_different_ranks_do_not_merge():
     assert on_ranks(2, groups_of_their_own) == [[0, 0], [0, 0]]
 
 
@@ -124,7 +124,7 @@ def with_a_bad_step(value):
     torch.testing.assert_close(*map(state, learners), rtol=0, atol=0)
 
 
-def test_opt_1_a_bad_gradient_on_one_rank_changes_nothing():
+def test_a_bad_gradient_on_one_rank_changes_nothing():
     with_a_bad_step(math.inf)
     on_ranks(2, with_a_bad_step, math.nan)
 
@@ -141,7 +141,7 @@ def small_steps():
     return whole(weight).unique().tolist()
 
 
-def test_opt_2_small_steps_add_up_in_sharded_masters():
+def test_small_steps_add_up_in_sharded_masters():
     assert on_ranks(2, small_steps) == [pytest.approx([0.99], abs=1e-5)] * 2
 
 
@@ -162,7 +162,7 @@ def accumulated(precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_opt_4_clipping_comes_once_after_accumulating_and_unscaling(precision):
+def test_clipping_comes_once_after_accumulating_and_unscaling(precision):
     on_ranks(2, accumulated, precision)
 
 
@@ -175,7 +175,7 @@ def then_no_advantage(skip):
     return weights(learner)
 
 
-def test_opt_5_momentum_and_decay_go_on_when_no_row_is_computed():
+def test_momentum_and_decay_go_on_when_no_row_is_computed():
     want = then_no_advantage(False)
     for got in on_ranks(2, then_no_advantage, True):
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)

@@ -89,12 +89,17 @@ def is_mapped_from(folder, tensor):
     return any(low <= tensor.data_ptr() < high for low, high in spans)
 
 
-def waiting(folder):
+def deferred_layers(folder):
     policy = sw.load_policy(folder, precision="fp32")
     for one in (policy, policy.reference()):
         matrices = [p for p in one.model.model.layers.parameters() if p.ndim > 1]
         assert matrices and all(is_mapped_from(folder, p) for p in matrices)
-    return sw.sample(policy, PROMPTS, max_new_tokens=4, temperature=0)["response"]
+    responses = sw.sample(policy, PROMPTS, max_new_tokens=4, temperature=0)["response"]
+    # A policy that is called before it is sharded has its layers moved for good.
+    for layer in policy.model.model.layers:
+        assert not layer._forward_pre_hooks
+        assert all(p.dtype == torch.float32 and not is_mapped_from(folder, p) for p in layer.parameters())
+    return responses
 
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)])
@@ -103,11 +108,11 @@ def test_layers_stay_in_their_files_until_they_are_sharded(tmp_path, lora):
     tiny_model("gemma2").bfloat16().save_pretrained(tmp_path)
     if lora is None and sys.platform == "linux":
         want = sw.sample(sw.load_policy(tmp_path, precision="fp32"), PROMPTS, max_new_tokens=4, temperature=0)
-        assert on_ranks(2, waiting, tmp_path) == [want["response"]] * 2
+        assert on_ranks(2, deferred_layers, tmp_path) == [want["response"]] * 2
     assert_as_one_process(2, Program(ROWS, SFT, model=partial(str, tmp_path), policy={"lora": lora}))
 
 
-def test_lora_on_the_experts_of_a_model_that_waits(tmp_path):
+def test_lora_on_the_experts_of_a_model_that_is_deferred(tmp_path):
     tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16).save_pretrained(tmp_path)
     lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     assert_as_one_process(2, Program(ROWS, SFT, model=partial(str, tmp_path), policy={"lora": lora}))

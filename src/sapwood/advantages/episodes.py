@@ -78,20 +78,46 @@ class Episodes:
     def rewards(self) -> np.ndarray:
         """[E] the `reward` of each episode's last row; in a batch without one, the sum of its `token_rewards`."""
         if "reward" not in self.batch.columns and "token_rewards" in self.batch.columns:
-            return self.total(Columns(self.batch)["token_rewards"].numpy())
+            return self.total(Columns(self.batch)["token_rewards"].numpy()) + self._masked_totals()
         return self.numbers("reward")[self.last_row]
 
     @cached_property
     def token_rewards(self) -> np.ndarray:
-        """[N] `token_rewards`; for an episode without them, its reward on its last scored token."""
+        """[N] `token_rewards`; for an episode without them, its reward on its last scored token.
+
+        A reward on a masked token goes to the episode's last scored token before it, or else to its first.
+        """
         columns = Columns(self.batch)
         given = (self.total(columns.present("token_rewards")) > 0)[self.of_token]
-        values = columns.require("token_rewards", self.who, given).numpy()
+        values = columns.require("token_rewards", self.who, given).numpy() + self._moved_from_masked()
         if given.all():
             return values
         is_last = np.zeros(len(given), bool)
         is_last[self.token_order[np.cumsum(self.token_counts)[self.token_counts > 0] - 1]] = True
         return np.where(given, values, self.rewards[self.of_token] * is_last)  # an unknown reward is NaN throughout
+
+    def _masked_rewards(self) -> np.ndarray:
+        """Flat: `token_rewards` at masked tokens, and 0 elsewhere. What is not finite there is only a filler."""
+        rewards = self.batch.flat("token_rewards")
+        return np.where(~self.batch.mask & np.isfinite(rewards), rewards, 0.0)
+
+    def _masked_totals(self) -> np.ndarray:
+        """[E] the sum of each episode's rewards on masked tokens."""
+        return np.bincount(np.repeat(self.of_row, self.batch.lengths), self._masked_rewards(), len(self.sizes))
+
+    def _moved_from_masked(self) -> np.ndarray:
+        """[N] what each scored token receives from masked ones."""
+        batch, rewards = self.batch, self._masked_rewards()
+        if not rewards.any():
+            return np.zeros(len(self.of_token))
+        rows = np.repeat(np.arange(len(batch)), batch.lengths)
+        in_time = np.argsort(np.argsort(self.row_order)[rows], kind="stable")  # all tokens, as in `token_order`
+        episode = self.of_row[rows[in_time]]
+        last_scored = np.cumsum(batch.mask[in_time]) - 1
+        first_of_episode = np.cumsum(self.token_counts) - self.token_counts
+        receiver = np.maximum(last_scored, first_of_episode[episode])
+        has_receiver = self.token_counts[episode] > 0
+        return np.bincount(self.token_order[receiver[has_receiver]], rewards[in_time][has_receiver], len(self.of_token))
 
     def with_advantages(self, per_episode: np.ndarray) -> Rollouts:
         return self.batch.with_columns(advantages=np.nan_to_num(per_episode)[self.of_row])

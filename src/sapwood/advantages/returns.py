@@ -1,7 +1,7 @@
 """Estimators that give each token its own advantage.
 
 Time runs over an episode's scored tokens, from row to row. Masked text is stepped over: it does not end the
-episode, discount, or lend a value.
+episode, discount, or lend a value. A reward on it goes to the scored token before it.
 """
 
 import math

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from sapwood.textfiles import write_text
+
 _RECORD = ".sapwood-export.json"
 _RECORD_VERSION = 1
 _STAGING = ".sapwood-export.partial"
@@ -43,12 +45,8 @@ def move(source: Path, target: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    draft = beside(path)
-    try:
-        draft.write_text(text, encoding="utf-8")
-        move(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_text(path, [text])
+    sync(path.parent)
 
 
 def check_is_no_file(folder: Path) -> None:

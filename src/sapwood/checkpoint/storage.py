@@ -67,7 +67,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], state: Any) -> None:
     finally:
         shutil.rmtree(beside(folder), ignore_errors=True)
         if rank() == 0:
-            _sweep(folder, mark)
+            _remove_stale_files(folder, mark)
     all_gather(None)
 
 
@@ -79,7 +79,7 @@ def _commit(place: Path, content: dict[str, Any]) -> None:
     replace_text(place / MANIFEST, json.dumps(manifest))
 
 
-def _sweep(folder: Path, mark: str) -> None:
+def _remove_stale_files(folder: Path, mark: str) -> None:
     """Removes data files that the manifest does not name: those of earlier, failed and killed saves."""
     try:
         kept = _data_files(_content(folder))

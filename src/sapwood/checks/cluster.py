@@ -24,7 +24,7 @@ from transformers.utils import logging
 
 from sapwood import losses, reference
 from sapwood.distributed import all_gather, rank, start, world_size
-from sapwood.distributed.access import local, sharding_of
+from sapwood.distributed.access import local
 from sapwood.learner import Learner
 from sapwood.loading import load_policy
 from sapwood.rollouts import Rollouts
@@ -68,7 +68,7 @@ class _Checks:
 
     def sampling(self, lockstep: bool) -> float:
         learner = self._learner()
-        if sharding := sharding_of(learner.policy):
+        if sharding := learner.policy.sharding:
             sharding.lockstep = lockstep
         batch = sample(learner.policy, self._batch["prompt"][:2], n=2, max_new_tokens=2 + rank() % 3, seed=0)
         pairs = zip(learner.score(batch).log_probs, batch["rollout_log_probs"], strict=True)

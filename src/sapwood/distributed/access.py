@@ -1,47 +1,42 @@
 """Using a policy outside the learner, whether or not it is sharded."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
-
-if TYPE_CHECKING:
-    from sapwood.parallel.sharding import Sharding
-
-Module = TypeVar("Module", bound=nn.Module)
+from torch import Tensor
 
 
-def sharding_of(policy: object) -> Sharding | None:
-    return getattr(policy, "sharding", None)
+class Shards(Protocol):
+    """What this package asks of `parallel.sharding.Sharding`, which lies above it."""
+
+    def gathered(self) -> AbstractContextManager[None]: ...
+
+    def unsharded(self, host: bool) -> AbstractContextManager[None]: ...
 
 
-def gathered(policy: object) -> AbstractContextManager[None]:
+class Shardable(Protocol):
+    """A policy."""
+
+    @property
+    def sharding(self) -> Shards | None: ...
+
+
+def gathered(policy: Shardable) -> AbstractContextManager[None]:
     """Lets each rank call a sharded policy's model as often as it likes, without gradient.
 
     Every rank must enter, with work or none, and make no collective call inside. An error on one rank is raised on
     all. Nested uses are free, so one around a loop of samples gathers the weights once.
     """
-    sharding = sharding_of(policy)
-    return nullcontext() if sharding is None else sharding.gathered()
+    return nullcontext() if policy.sharding is None else policy.sharding.gathered()
 
 
-def unsharded(policy: nn.Module, host: bool = False) -> AbstractContextManager[None]:
+def unsharded(policy: Shardable, host: bool = False) -> AbstractContextManager[None]:
     """Makes a sharded policy a plain one for the block, with whole copies of its weights. Every rank must enter.
 
     With `host`, only rank 0 gets the weights, in its CPU's memory.
     """
-    sharding = sharding_of(policy)
-    return nullcontext() if sharding is None else sharding.unsharded(host)
-
-
-def copied(policy: Module, make: Callable[[], Module]) -> Module:
-    """What `make` gives, which may deep-copy the policy. The copy of a sharded one is sharded alike, never whole."""
-    sharding = sharding_of(policy)
-    return make() if sharding is None else sharding.copied(make)
+    return nullcontext() if policy.sharding is None else policy.sharding.unsharded(host)
 
 
 def free_bytes(device: torch.device) -> int:

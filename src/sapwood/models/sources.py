@@ -1,6 +1,7 @@
 """Reading a model, and what comes with it, from a folder or the hub."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from sapwood.models.adapters import import_peft
@@ -59,8 +61,11 @@ def find_source(model: Any, revision: str | None, trust_remote_code: bool) -> So
     return Source(model, revision, trust_remote_code)
 
 
-def read_model(source: Source, dtype: torch.dtype) -> Any:
-    """The model with its vision tower and its adapter, if it has them. Weights are never unpickled."""
+def read_model(source: Source, dtype: torch.dtype, as_stored: bool = False) -> Any:
+    """The model with its vision tower and its adapter, if it has them. Weights are never unpickled.
+
+    With `as_stored`, matrices keep the dtype of their files and so stay mapped from them. The caller must cast them.
+    """
     base = source.base()
     config = transformers.AutoConfig.from_pretrained(base.name, **base.options)
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -69,10 +74,12 @@ def read_model(source: Source, dtype: torch.dtype) -> Any:
         raise ValueError(f"{base.name} is a {config.model_type} model, which is not a causal language model.")
     # Some versions of transformers would choose SDPA, and drop the soft cap without a word.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    options = {"dtype": dtype, "use_safetensors": True, "attn_implementation": attention, **base.options}
     try:
-        model = kind.from_pretrained(
-            base.name, dtype=dtype, use_safetensors=True, attn_implementation=attention, **base.options
-        )
+        if as_stored and (model_class := _model_class(kind, config, base)) is not None:
+            model = _read_as_stored(model_class, base.name, options)
+        else:
+            model = kind.from_pretrained(base.name, **options)
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(
             f"Cannot load the weights of {base.name}. Are they whole, and do they fit its config.json? {error}"
@@ -82,6 +89,45 @@ def read_model(source: Source, dtype: torch.dtype) -> Any:
     if not source.file("adapter_model.safetensors"):
         raise ValueError(f"The adapter in {source.name} has no adapter_model.safetensors, and pickles are not read.")
     return import_peft().PeftModel.from_pretrained(model, source.name, is_trainable=True, revision=source.revision)
+
+
+def _model_class(auto_class: Any, config: Any, source: Source) -> Any:
+    """The class that `auto_class` would load, or None if the loading must be left to it."""
+    if getattr(config, "quantization_config", None) is not None:
+        return None
+    own_code = getattr(config, "auto_map", {}).get(auto_class.__name__)
+    if own_code and source.trust_remote_code:
+        model_class: Any = get_class_from_dynamic_module(own_code, source.name, revision=source.revision)
+        model_class.register_for_auto_class(auto_class)  # an export then takes the code along
+        return model_class
+    model_class = auto_class._model_mapping.get(type(config), None)
+    return model_class if isinstance(model_class, type) else None
+
+
+def _read_as_stored(model_class: Any, name: str, options: dict[str, Any]) -> Any:
+    """`from_pretrained` without the cast of matrices, which would copy them.
+
+    Asking it for the stored dtype instead would also round the model's constants, and any wider weights.
+    """
+
+    class Uncast(model_class):
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            # The model is of its own class. This one only gets at it between its construction and its loading.
+            model = model_class(*args, **kwargs)
+            matrices = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim > 1)
+            plan = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in matrices)  # None: no cast
+            own_plan = model._get_dtype_plan if hasattr(model, "_get_dtype_plan") else None
+            # Were transformers to rename this, loading would only take more memory.
+            model._get_dtype_plan = lambda dtype: plan | (own_plan(dtype) if own_plan else {})
+            return model
+
+    Uncast.__name__, Uncast.__module__ = model_class.__name__, model_class.__module__
+    model = Uncast.from_pretrained(name, **options)
+    del model._get_dtype_plan
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            weight.data = weight.data.to(options["dtype"])
+    return model
 
 
 def read_companions(source: Source) -> tuple[Any, Any]:

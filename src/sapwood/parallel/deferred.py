@@ -1,10 +1,13 @@
 """Loading a model that no rank could hold.
 
-A policy is loaded before a learner shards it. Meanwhile its decoder's layers wait as transformers found them: mapped
-from their files, which costs a process no memory of its own. A waiting layer is copied to the device for each call,
-so the policy works as usual, if slowly.
+A policy is loaded before a learner shards it. Meanwhile its decoder's layers are deferred: they stay as transformers
+found them, mapped from their files, which costs a process no memory of its own.
+
+If the policy is called before it is sharded, each layer moves to the device for good at its first call. Only during
+the load-time checks, or if the layers do not fit, are they streamed: copied to the device for each call.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,40 +15,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sapwood.distributed.access import free_bytes
 from sapwood.parallel.layers import Slot, separable_layers, slots
 
-_DUE = "sapwood_dtype"  # on a waiting weight: the dtype that it is due to have
+_DUE = "sapwood_dtype"  # on a deferred weight: the dtype that it is due to have
+
+
+def defer_layers(model: nn.Module, device: torch.device) -> None:
+    layers = separable_layers(model)
+    loader = _LayerLoader(type(model).__name__, layers, device)
+    for layer in layers:
+        layer.register_forward_pre_hook(loader.before_call)
+        layer.register_forward_hook(loader.after_call, always_call=True)
+        for weight in layer.parameters():
+            setattr(weight, _DUE, weight.dtype)
 
 
 @contextmanager
-def stored_dtypes() -> Iterator[None]:
-    """Keeps `from_pretrained` from casting the matrices that it reads, as that copies them. The caller must cast.
-
-    Asking it for the stored dtype instead would also round the model's constants, and any wider weights.
-    """
-    from transformers import core_model_loading as loading
-
-    read: Any = getattr(loading, "_materialize_copy", None)  # were it renamed, loading would only take more memory
-
-    def read_as_stored(stored: Any, device: Any = None, dtype: Any = None) -> Tensor:
-        tensor = stored[...]
-        is_plain = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        return read(tensor, device, None if is_plain and tensor.ndim > 1 else dtype)
-
-    loading._materialize_copy = read_as_stored
+def streaming(model: nn.Module) -> Iterator[None]:
+    """Calls in the block leave deferred layers in their files."""
+    loaders = {loader for module in model.modules() for loader in _loaders(module._forward_pre_hooks).values()}
+    for loader in loaders:
+        loader.streaming_blocks += 1
     try:
         yield
     finally:
-        loading._materialize_copy = read
-
-
-def leave_waiting(model: nn.Module, device: torch.device) -> None:
-    visit = _Visit(device)
-    for layer in separable_layers(model):
-        layer.register_forward_pre_hook(visit.arrive)
-        layer.register_forward_hook(visit.leave, always_call=True)
-        for weight in layer.parameters():
-            setattr(weight, _DUE, weight.dtype)
+        for loader in loaders:
+            loader.streaming_blocks -= 1
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> None:
@@ -56,46 +52,83 @@ def cast(weight: Tensor, dtype: torch.dtype) -> None:
 
 
 def due_dtype(weight: Tensor) -> torch.dtype:
-    # What learns has a wide master, even if a deep copy of the model has dropped the mark.
-    return getattr(
-        weight, _DUE, torch.promote_types(weight.dtype, torch.float32) if weight.requires_grad else weight.dtype
-    )
+    if hasattr(weight, _DUE):
+        return getattr(weight, _DUE)
+    # What learns is kept in fp32 or wider, even if a deep copy of the model has dropped the mark.
+    return torch.promote_types(weight.dtype, torch.float32) if weight.requires_grad else weight.dtype
 
 
 def move(model: nn.Module, device: torch.device) -> None:
-    """`model.to(device)`, for all that does not wait."""
+    """`model.to(device)`, for all that is not deferred."""
     model._apply(lambda tensor: tensor if hasattr(tensor, _DUE) else tensor.to(device))
 
 
 def frozen_copy(weight: Tensor, dtype: torch.dtype) -> nn.Parameter:
     if not hasattr(weight, _DUE):
         return nn.Parameter(weight.detach().to(dtype, copy=True), False)
-    copy = nn.Parameter(weight.detach(), False)  # nothing writes to a waiting weight
+    copy = nn.Parameter(weight.detach(), False)  # nothing writes to a deferred weight
     setattr(copy, _DUE, dtype)
     return copy
 
 
-def stop_waiting(model: nn.Module) -> None:
+def stop_deferring(model: nn.Module) -> None:
     """The caller must then put each weight on its device, in its `due_dtype`."""
     for module in model.modules():
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), _Visit)]:
+            for key in _loaders(hooks):
                 del hooks[key]
 
 
-class _Visit:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._at_home: list[Slot] = []
+class _LayerLoader:
+    """The hooks around one model's deferred layers."""
 
-    def arrive(self, layer: nn.Module, inputs: Any) -> None:
-        self._at_home = list(slots(layer))
-        for holder, name, weight in self._at_home:
-            visitor = weight.to(self._device, due_dtype(weight))
-            # peft re-registers the frozen weights of experts, and would take a plain tensor for a buffer.
-            holder[name] = visitor if weight.requires_grad else nn.Parameter(visitor, False)
+    def __init__(self, name: str, layers: list[nn.Module], device: torch.device) -> None:
+        self.streaming_blocks = 0
+        self._name, self._layers, self._device = name, layers, device
+        self._fits: bool | None = None  # decided once, for all layers
+        self._displaced: list[Slot] = []  # the weights whose copies stand in their place during a call
 
-    def leave(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        while self._at_home:
-            holder, name, weight = self._at_home.pop()
+    def before_call(self, layer: nn.Module, inputs: Any) -> None:
+        if self.streaming_blocks or not self._layers_fit():
+            self._copy_for_one_call(layer)
+        else:
+            self._move_for_good(layer)
+
+    def after_call(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        while self._displaced:
+            holder, name, weight = self._displaced.pop()
             holder[name] = weight
+
+    def _layers_fit(self) -> bool:
+        if self._fits is None:
+            weights = [weight for layer in self._layers for weight in layer.parameters()]
+            needed = sum(weight.numel() * due_dtype(weight).itemsize for weight in weights)
+            # As much again is left for activations, keys and values.
+            self._fits = self._device.type != "cuda" or 2 * needed <= free_bytes(self._device)
+            if not self._fits:
+                logging.getLogger("sapwood").warning(
+                    f"The layers of this {self._name} take {needed / 2**30:.1f} GiB, over half of what is free on "
+                    f"{self._device}, so each is copied there for every call, which is slow. "
+                    "Give the policy to a `Learner` first, which shards it."
+                )
+        return self._fits
+
+    def _copy_for_one_call(self, layer: nn.Module) -> None:
+        self._displaced = list(slots(layer))
+        for holder, name, weight in self._displaced:
+            copy = weight.to(self._device, due_dtype(weight))
+            # peft re-registers the frozen weights of experts, and would take a plain tensor for a buffer.
+            holder[name] = copy if weight.requires_grad else nn.Parameter(copy, False)
+
+    def _move_for_good(self, layer: nn.Module) -> None:
+        with torch.inference_mode(False):  # the weights may yet be trained
+            for weight in layer.parameters():
+                # What learns gets memory of its own: a frozen copy of the policy may share the file's.
+                weight.data = weight.data.to(self._device, due_dtype(weight), copy=weight.requires_grad)
+                vars(weight).pop(_DUE, None)
+        stop_deferring(layer)
+
+
+def _loaders(hooks: dict[int, Any]) -> dict[int, _LayerLoader]:
+    owners = {key: getattr(hook, "__self__", None) for key, hook in hooks.items()}
+    return {key: owner for key, owner in owners.items() if isinstance(owner, _LayerLoader)}

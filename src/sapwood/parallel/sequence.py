@@ -51,7 +51,7 @@ class SequenceParallel:
             changed["deepstack_visual_embeds"] = [features[rows] for features in kwargs["deepstack_visual_embeds"]]
         output = own_forward(*map(cut, args), **changed)
         hidden = output.last_hidden_state.expand(self.size, -1, -1)
-        output.last_hidden_state = self._trade(hidden).flatten(0, 1)[None, :length]
+        output.last_hidden_state = self._all_to_all(hidden).flatten(0, 1)[None, :length]
         return output
 
     def _attend(
@@ -62,7 +62,7 @@ class SequenceParallel:
 
         def by_heads(x: Tensor, dealt: Tensor) -> Tensor:
             x = x.to(value.dtype).index_select(1, dealt).unflatten(1, (self.size, -1))
-            return self._trade(x.transpose(0, 1)).flatten(0, 1)[:length]
+            return self._all_to_all(x.transpose(0, 1)).flatten(0, 1)[:length]
 
         if settings.get("sinks") is not None:
             settings["sinks"] = settings["sinks"][heads.queries.view(self.size, -1)[self.rank]]
@@ -70,10 +70,10 @@ class SequenceParallel:
             layer, by_heads(query, heads.queries), by_heads(key, heads.keys), by_heads(value, heads.keys), **settings
         )
         output = nn.functional.pad(output, (0, 0, 0, 0, 0, self.size * len(query) - length))
-        output = self._trade(output.unflatten(0, (self.size, -1)))
+        output = self._all_to_all(output.unflatten(0, (self.size, -1)))
         return output.transpose(0, 1).flatten(1, 2).index_select(1, heads.back)
 
-    def _trade(self, parts: Tensor) -> Tensor:
+    def _all_to_all(self, parts: Tensor) -> Tensor:
         return _AllToAll.apply(parts, self._group)
 
 

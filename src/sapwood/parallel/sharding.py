@@ -7,27 +7,26 @@ So it does not matter which of those parts a rank's rows reach.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from sapwood.distributed.access import Module, free_bytes, whole
-from sapwood.distributed.ranks import agree, all_gather, join, rank, together
-from sapwood.parallel.deferred import due_dtype, stop_waiting
+from sapwood.distributed.access import free_bytes, whole
+from sapwood.distributed.ranks import WORLD, agree, all_gather, join, rank, together
+from sapwood.parallel.changes import Changes, Snapshot
+from sapwood.parallel.deferred import due_dtype, stop_deferring
+from sapwood.parallel.gathering import all_at_once, layer_by_layer
 from sapwood.parallel.layers import Slot, separable_layers, slots
+from sapwood.parallel.lockstep import fill_gradients, run_steps
 from sapwood.parallel.mesh import device_mesh
 from sapwood.parallel.steps import Step
 
-
-class _Stopped(Exception):
-    """Another rank's pass has failed."""
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class _Root(nn.Module):
@@ -58,38 +57,41 @@ class Sharding:
         #: Whether `gathered` goes layer by layer, in step with the other ranks. None: only if the weights do not fit.
         self.lockstep: bool | None = None
         self.layers: list[Any] = separable_layers(policy)
-        self._policy, self._dtype, self._inside = policy, dtype, False
+        self._policy, self._dtype = policy, dtype
         self._root: Any = _Root(policy)  # FSDP2 gives it, and the layers, more methods
-        self._midway = False
+        self._is_gathered = False
+        self._is_broken = False  # whether a run ended amid collectives
+        stop_deferring(policy)
+        snapshots = [Snapshot.of(module) for module in policy.modules()]
+        self._shard()
+        vars(policy)["sharding"] = self
+        self._changes = [Changes(snapshot) for snapshot in snapshots]
+
+    def _shard(self) -> None:
+        device, dtype = self.device, self._dtype
         settings: dict[str, Any] = {
-            "mesh": device_mesh(device.type, ranks),
-            "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
+            "mesh": device_mesh(device.type, self.ranks),
+            "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if self.offload else OffloadPolicy(),
         }
         # Inputs are not cast: the residual stream and the rotations stay as precise as in one process.
         precision = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
-        stop_waiting(policy)
-        before = {module: _Bare(module) for module in policy.modules()}
         for layer in self.layers:
             self._from_first_rank(list(slots(layer)))
             layer.register_forward_hook(_reach_all_weights)
-            for norm in layer.modules() if dtype and device.type == "cpu" else ():
-                if isinstance(norm, nn.LayerNorm) and norm.weight is not None:
-                    norm.register_forward_pre_hook(_as_its_weight)
+            if dtype is not None and device.type == "cpu":
+                _cast_inputs_of_layer_norms(layer)
             fully_shard(layer, mp_policy=precision, reshard_after_forward=True, **settings)
         self._from_first_rank(self._outside_layers())
-        for buffer in policy.buffers():
+        for buffer in self._policy.buffers():
             buffer.data = self._broadcast(buffer)
-        root: Any = fully_shard(self._root, reshard_after_forward=False, **settings)
-        units: list[Any] = [root, *self.layers]
-        for unit in units:
+        fully_shard(self._root, reshard_after_forward=False, **settings)
+        for unit in (self._root, *self.layers):
             # The objective divides by the whole batch's counts already.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         with torch.no_grad():
-            root(lambda: None)  # FSDP2 takes the first unit that runs for the root
-        root.reshard()
-        vars(policy)["sharding"] = self
-        self._bare = [bare.note_changes() for bare in before.values()]
+            self._root(lambda: None)  # FSDP2 takes the first unit that runs for the root
+        self._root.reshard()
 
     def _outside_layers(self) -> list[Slot]:
         inside = {id(p) for layer in self.layers for p in layer.parameters()}
@@ -110,9 +112,7 @@ class Sharding:
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum over all ranks, on the CPU."""
-        values = values.to(self.device)
-        dist.all_reduce(values)
-        return values.cpu()
+        return WORLD.sum(values, self.device)
 
     def over_shards(self, number: float) -> float:
         """The sum over one replica's ranks. All replicas take part, so that none can decide differently."""
@@ -124,81 +124,34 @@ class Sharding:
         If there are `layers`, all ranks must go forward and back through them in the same order. `media` is
         whether any rank's rows have some.
         """
-        if self._inside:
+        if self._is_gathered:
             raise ValueError("The learner cannot run inside `gathered(policy)`. Call it after that block.")
-        if self._midway:
+        if self._is_broken:
             raise ValueError("An earlier call failed amid FSDP2's collectives. Start again from a checkpoint.")
-        steps = list(steps)
-        root, failure, self._midway = self._root, None, True
-        with ExitStack() as stack:
-            stack.callback(root.reshard)
-            root.set_requires_gradient_sync(False, recurse=False)
-            root.set_reshard_after_backward(False, recurse=False)
-            root(lambda: None)
-            if torch.is_grad_enabled() and media and self.layers:
-                stack.enter_context(self.layers[0].register_forward_pre_hook(_track, prepend=True, with_kwargs=True))
-            for number, (compute, forward) in enumerate(steps, 1):
-                for layer in self.layers:
-                    # Replicas, which the slow network separates, add up only once, if the last pass is sure to come.
-                    layer.set_requires_all_reduce(number == len(steps) or self.offload or media)
-                careful = partial(self._attempt, compute) if media or not self.layers else compute
-                loss = root(careful) if forward else compute()
-                if isinstance(loss, Exception):
-                    failure = loss
-                    break
-                if loss is not None and loss.requires_grad:
-                    loss.backward()
-            if torch.is_grad_enabled():
-                _fill_gradients(p for _, _, p in self._outside_layers())
-                root.set_requires_gradient_sync(True, recurse=False)
-                # FSDP2 reduces at the end of a backward pass, and this one is empty.
-                root(lambda: torch.zeros((), device=self.device, requires_grad=True).clone()).backward()
-        self._midway = False
+        self._is_broken = True
+        failure = run_steps(self._root, self.layers, list(steps), self.device, media=media, offload=self.offload)
+        self._is_broken = False
         with together():
-            if failure is not None and not isinstance(failure, _Stopped):
+            if failure is not None:
                 raise failure
-
-    def _attempt(self, compute: Callable[[], Tensor | None]) -> Tensor | Exception | None:
-        """Some media are found to be wrong only by the tower. All ranks hear of that before the first layer."""
-        heard = False
-
-        def listen(layer: nn.Module, inputs: Any) -> None:
-            nonlocal heard
-            heard = True
-            if any(all_gather(False)):
-                raise _Stopped
-
-        with ExitStack() as stack:
-            for layer in self.layers[:1]:
-                stack.enter_context(layer.register_forward_pre_hook(listen, prepend=True))
-            try:
-                return compute()
-            except Exception as error:
-                if heard and not isinstance(error, _Stopped):
-                    raise  # the others are among the layers, and only the end of this process frees them
-                if self.layers and not heard:
-                    all_gather(True)
-                return error
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        if self._inside:
+        """What `distributed.gathered` does."""
+        if self._is_gathered:
             yield
             return
-        lockstep = bool(self.layers) and any(all_gather(not self._fits() if self.lockstep is None else self.lockstep))
-        with torch.no_grad(), together(), ExitStack() as stack:
-            self._inside = True
-            stack.callback(setattr, self, "_inside", False)
-            stack.callback(self._root.reshard)
-            self._root(lambda: None)
-            if lockstep:
-                stack.enter_context(self._in_lockstep())
-            for layer in () if lockstep else self.layers:
-                layer.set_reshard_after_forward(False)
-                stack.callback(layer.set_reshard_after_forward, True)
-                layer.unshard()
-                stack.callback(layer.reshard)
-            yield
+        wants_lockstep = not self._fits() if self.lockstep is None else self.lockstep
+        lockstep = bool(self.layers) and any(all_gather(wants_lockstep))
+        with torch.no_grad(), together():
+            self._is_gathered = True
+            try:
+                self._root(lambda: None)
+                with layer_by_layer(self.layers, self.device) if lockstep else all_at_once(self.layers):
+                    yield
+            finally:
+                self._root.reshard()
+                self._is_gathered = False
 
     def _fits(self) -> bool:
         if self.device.type != "cuda":
@@ -206,35 +159,8 @@ class Sharding:
         needed = sum(p.numel() * (self._dtype or p.dtype).itemsize for p in self._policy.parameters())
         return 2 * needed <= free_bytes(self.device)  # as much again for keys and values
 
-    @contextmanager
-    def _in_lockstep(self) -> Iterator[None]:
-        """Each call of the decoder is announced. A rank that has finished lends its shards until all have."""
-        owed: list[Any] = []  # the layers that the current round has still to gather
-
-        def anyone_calls(calling: bool) -> bool:
-            for layer in owed:
-                layer.unshard()
-                layer.reshard()
-            owed[:] = self.layers
-            return bool(self.sum(torch.tensor(int(calling))))
-
-        def enter(layer: nn.Module, inputs: Any) -> None:
-            if layer is self.layers[0]:
-                anyone_calls(True)
-            owed.remove(layer)
-
-        with ExitStack() as stack:
-            for layer in self.layers:
-                stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
-            try:
-                yield
-            finally:
-                for layer in self.layers:
-                    layer.reshard()  # one that failed midway is still whole
-                while anyone_calls(False):
-                    pass
-
     def copied(self, make: Callable[[], Module]) -> Module:
+        """What `make` gives, which may deep-copy the policy. The copy is sharded alike, and is never whole."""
         with self._undone():
             copy = make()
         Sharding(copy, self.ranks, self.device, self._dtype, self.offload)
@@ -243,16 +169,17 @@ class Sharding:
     @contextmanager
     def _undone(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for bare in self._bare:
-                stack.enter_context(bare.restored())
+            for changes in self._changes:
+                stack.enter_context(changes.undone())
             yield
 
     @contextmanager
     def unsharded(self, host: bool) -> Iterator[None]:
+        """What `distributed.unsharded` does."""
+        on_host = "cpu" if rank() == 0 else "meta"
         copies = {}
         for parameter in self._policy.parameters():
-            full = whole(parameter)
-            full = full.to(("meta" if rank() else "cpu") if host else self.device, copy=True)
+            full = whole(parameter).to(on_host if host else self.device, copy=True)
             copies[id(parameter)] = nn.Parameter(full, parameter.requires_grad)
         with ExitStack() as stack:
             for holder, name, shard in list(slots(self._policy)):
@@ -262,62 +189,20 @@ class Sharding:
                 yield
 
 
-class _Bare:
-    """What sharding adds to a module, so that it can be taken off for a while: a class, attributes and hooks."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._class = module, type(module)
-        self._names, self._hooks = set(vars(module)), self._hook_ids()
-
-    def _hook_ids(self) -> set[int]:
-        return {key for hooks in vars(self._module).values() if isinstance(hooks, OrderedDict) for key in hooks}
-
-    def note_changes(self) -> _Bare:
-        self._names, self._hooks = set(vars(self._module)) - self._names, self._hook_ids() - self._hooks
-        return self
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        attributes, sharded_class = vars(self._module), type(self._module)
-        taken = {name: attributes.pop(name) for name in self._names}
-        for name, hooks in list(attributes.items()):
-            if isinstance(hooks, OrderedDict) and not self._hooks.isdisjoint(hooks):
-                taken[name] = hooks
-                attributes[name] = OrderedDict(item for item in hooks.items() if item[0] not in self._hooks)
-        self._module.__class__ = self._class
-        try:
-            yield
-        finally:
-            self._module.__class__ = sharded_class
-            attributes.update(taken)
-
-
-def _fill_gradients(parameters: Iterable[Tensor]) -> None:
-    """FSDP2 reduces only the gradients that exist, and ranks that differ in those would send unlike buffers."""
-    for parameter in parameters:
-        if parameter.requires_grad and parameter.grad is None:
-            parameter.grad = parameter.new_zeros(parameter.shape)
-
-
 def _reach_all_weights(layer: nn.Module, inputs: Any, output: Any) -> Any:
     if isinstance(output, Tensor) and output._base is not None:
         output = output.clone()  # a view would lose its hooks, and FSDP2's, if the model then changed it in place
-    # An expert that no token chose gets no gradient. The zeros wait for the way back, to exist for one layer at a time.
+    # An expert that no token chose gets no gradient. The zeros come in the backward pass, for one layer at a time.
     hidden, parameters = output if isinstance(output, Tensor) else output[0], list(layer.parameters())
     if hidden.requires_grad:
-        hidden.register_hook(lambda _: _fill_gradients(parameters))
+        hidden.register_hook(lambda _: fill_gradients(parameters))
     return output
 
 
-def _track(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """A rank with an image goes back through all layers to reach the tower, so a rank with none must as well."""
-
-    def tracked(hidden: Tensor) -> Tensor:
-        return hidden if hidden.requires_grad else hidden.detach().requires_grad_()
-
-    if args:
-        return (tracked(args[0]), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": tracked(kwargs["hidden_states"])}
+def _cast_inputs_of_layer_norms(layer: nn.Module) -> None:
+    for module in layer.modules():
+        if isinstance(module, nn.LayerNorm) and module.weight is not None:
+            module.register_forward_pre_hook(_as_its_weight)
 
 
 def _as_its_weight(norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:

@@ -1,0 +1,97 @@
+"""Taking a list of steps through sharded weights, in step with the other ranks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.distributed.ranks import all_gather
+from sapwood.parallel.steps import Step, add_gradient
+
+
+class _OtherRankFailed(Exception):
+    """Stops this rank's pass before its first layer."""
+
+
+def run_steps(
+    root: Any, layers: list[Any], steps: Sequence[Step], device: torch.device, *, media: bool, offload: bool
+) -> Exception | None:
+    """Runs the steps through FSDP2's `root` and `layers`. Returns this rank's error, if all could stop cleanly."""
+    failure = None
+    with ExitStack() as stack:
+        # The root is gathered once for all steps, and reduced once after them.
+        stack.callback(root.reshard)
+        root.set_requires_gradient_sync(False, recurse=False)
+        root.set_reshard_after_backward(False, recurse=False)
+        root(lambda: None)
+        if torch.is_grad_enabled() and media and layers:
+            stack.enter_context(layers[0].register_forward_pre_hook(_require_grad, prepend=True, with_kwargs=True))
+        for number, step in enumerate(steps, 1):
+            for layer in layers:
+                # Replicas, which the slow network separates, add up only once, if the last pass is sure to come.
+                layer.set_requires_all_reduce(number == len(steps) or offload or media)
+            if not step.forward:
+                result = step.compute()
+            elif media or not layers:
+                result = root(partial(_catching, step.compute, layers))
+            else:
+                result = root(step.compute)
+            if isinstance(result, Exception):
+                failure = result
+                break
+            add_gradient(result)
+        if torch.is_grad_enabled():
+            _reduce_root(root, layers, device)
+    return None if isinstance(failure, _OtherRankFailed) else failure
+
+
+def fill_gradients(parameters: Iterable[Tensor]) -> None:
+    """FSDP2 reduces only the gradients that exist, and ranks that differ in those would send unlike buffers."""
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad = parameter.new_zeros(parameter.shape)
+
+
+def _reduce_root(root: Any, layers: list[Any], device: torch.device) -> None:
+    in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    fill_gradients(parameter for parameter in root.parameters() if id(parameter) not in in_layers)
+    root.set_requires_gradient_sync(True, recurse=False)
+    # FSDP2 reduces at the end of a backward pass, and this one is empty.
+    root(lambda: torch.zeros((), device=device, requires_grad=True).clone()).backward()
+
+
+def _catching(compute: Callable[[], Tensor | None], layers: list[Any]) -> Tensor | Exception | None:
+    """Some media are found to be wrong only by the vision tower. All ranks hear of that before the first layer."""
+    reached_layers = False
+
+    def ask_other_ranks(layer: nn.Module, inputs: Any) -> None:
+        nonlocal reached_layers
+        reached_layers = True
+        if any(all_gather(False)):
+            raise _OtherRankFailed
+
+    with ExitStack() as stack:
+        if layers:
+            stack.enter_context(layers[0].register_forward_pre_hook(ask_other_ranks, prepend=True))
+        try:
+            return compute()
+        except Exception as error:
+            if reached_layers and not isinstance(error, _OtherRankFailed):
+                raise  # the others are among the layers, and only the end of this process frees them
+            if layers and not reached_layers:
+                all_gather(True)
+            return error
+
+
+def _require_grad(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A rank with an image goes backward through all layers to reach the tower, so a rank with none must as well."""
+
+    def tracked(hidden: Tensor) -> Tensor:
+        return hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+
+    if args:
+        return (tracked(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": tracked(kwargs["hidden_states"])}

@@ -1,0 +1,100 @@
+"""What terms, metrics and errors say about themselves."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import sapwood as sw
+from sapwood.distributed import on_shared_error, rank, together
+from sapwood.distributed.ranks import Ranks
+from sapwood.metrics import Maximum, Minimum, Sum, merge_steps
+from tests.support.models import random_rows
+from tests.support.objectives import batch_of
+from tests.support.parallel import Program, own
+from tests.support.ranks import on_ranks
+
+ROWS = random_rows(3, 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Centred(sw.losses.Term):
+    def prepare(self, tokens):
+        return {"centred": tokens.log_probs - tokens.log_probs.mean()}
+
+    def per_token(self, tokens):
+        return tokens.centred * tokens.log_probs
+
+
+class Constant(Centred):
+    needs_scores = False
+
+    def prepare(self, tokens):
+        return {"centred": tokens.position.double()}
+
+
+class Misdeclared(Centred):
+    needs_scores = False
+
+
+def test_a_term_is_scored_first_unless_it_says_otherwise():
+    learner, batch = Program(ROWS, None).make(), own(ROWS)
+    once, twice = (learner.forward_backward(batch, term())["tokens/computed"] for term in (Constant, Centred))
+    assert twice == 2 * once > 0
+    with pytest.raises(ValueError, match="needs_scores = True"):
+        learner.forward_backward(batch, Misdeclared())
+
+
+def test_a_metrics_type_says_how_it_merges():
+    steps = [
+        {"tokens/scored": Sum(n), "mean": x, "max": Maximum(x), "min": Minimum(x)} for n, x in ((1, 8.0), (3, 4.0))
+    ]
+    assert merge_steps(steps) == {"tokens/scored": 4, "mean": 5, "max": 8, "min": 4}
+
+
+def test_an_update_reports_the_extremes_of_all_its_steps_as_plain_floats():
+    rows = [{"group": n, "old_log_probs": [-1.0], "rollout_log_probs": [-1.0 - n / 4], "advantages": 1} for n in (0, 1)]
+    loss = sw.losses.PPO(correction=sw.correction.Reweight())
+    metrics = Program([], None).make().update(batch_of(*rows), loss, minibatches=2)
+    assert (metrics["sampler/old/max_abs_diff"], metrics["ppo/weight_min"]) == (0.25, 1)
+    assert {type(value) for value in metrics.values()} == {float}
+
+
+def handled_errors():
+    handled = []
+    with pytest.raises(KeyError if rank() else ValueError), on_shared_error(handled.append), together():
+        if rank():
+            raise KeyError("on all ranks")
+    with pytest.raises(KeyError), on_shared_error(handled.append):
+        raise KeyError("on this rank alone, for all that it knows")
+    return len(handled)
+
+
+def test_only_errors_that_all_ranks_raise_are_handled_as_shared():
+    assert on_ranks(2, handled_errors) == [1, 1]
+
+
+def bytes_sent():
+    rows = [{"prompt": [1] * 300, "response": [2, n], "group": 0, "reward": n, "text": f"secret {n}"} for n in range(4)]
+    learner, batch, sent = Program([], None).make(), sw.Rollouts.from_rows(rows), []
+    gather = Ranks.all_gather
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Ranks, "all_gather", lambda ranks, value: sent.append(value) or gather(ranks, value))
+        batch = sw.advantages.grpo(sw.advantages.drop_uniform_groups(batch))
+        learner.update(batch, sw.losses.PPO())
+    assert batch["text"] == [row["text"] for row in rows]
+    assert sw.advantages.over_ranks(lambda all_rows: all_rows["text"])(batch) == batch["text"] * 2
+    packed = [value for value in sent if isinstance(value, bytes)]
+    prompt = torch.ones(300, dtype=torch.int64).numpy().tobytes()
+    return sum(prompt in value for value in packed), sum(b"secret" in value for value in packed)
+
+
+def test_a_step_sends_its_tokens_once_and_its_texts_never():
+    assert on_ranks(2, bytes_sent) == [(1, 0)] * 2
+
+
+def test_the_learner_imports_no_fsdp():
+    program = "import sys, sapwood.learner; assert 'sapwood.parallel.sharding' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
