@@ -34,10 +34,15 @@ def grpo(
     rank_penalty: float = 0.0,
     divide_by_steps: bool = False,
 ) -> Rollouts:
-    """The reward less its group's mean, over the standard deviation of the "group" or "batch" if `normalize`.
+    """Writes `advantages`: each episode's `reward` minus the mean of its `group`, over their standard deviation.
 
-    A group of one gets 0, or with `keep_singletons` its reward. `rank_penalty` first shrinks the rewards of the
-    likelier episodes, by `old_log_probs`. `divide_by_steps` shares an episode's advantage among its rows.
+    - `normalize`: False leaves out the division.
+    - `std`: Whether the standard deviation is that of the "group" or of the "batch".
+    - `unbiased`: Whether the variance divides by N - 1 or by N.
+    - `eps`: Added to the standard deviation.
+    - `keep_singletons`: A group of one gets its reward, where it would get 0.
+    - `rank_penalty`: First shrinks the rewards of the likelier episodes, by `old_log_probs`.
+    - `divide_by_steps`: Divides an episode's advantage by its number of rows.
     """
     check_choice("std", std, ("group", "batch"))
     check_range(0, eps=eps, rank_penalty=rank_penalty)
@@ -59,7 +64,7 @@ def grpo(
 
 @over_columns()
 def reinforce(batch: Rollouts) -> Rollouts:
-    """The reward itself."""
+    """Writes `advantages`: each episode's reward itself, with no baseline."""
     episodes = Episodes(batch, "reinforce")
     return episodes.with_advantages(episodes.rewards)
 
@@ -67,7 +72,10 @@ def reinforce(batch: Rollouts) -> Rollouts:
 @declares(compares_groups=True)
 @over_columns()
 def rloo(batch: Rollouts, *, keep_singletons: bool = False) -> Rollouts:
-    """The reward less the mean of the others in its group."""
+    """Writes `advantages`: each episode's reward minus the mean of the others in its group.
+
+    A group of one gets 0, or with `keep_singletons` its reward.
+    """
     episodes = Episodes(batch, "rloo")
     rewards, groups = episodes.rewards, episodes.groups
     sizes = groups.count(rewards)
@@ -78,7 +86,7 @@ def rloo(batch: Rollouts, *, keep_singletons: bool = False) -> Rollouts:
 @declares(compares_groups=True)
 @over_columns()
 def opmd(batch: Rollouts, *, tau: float = 1.0) -> Rollouts:
-    """The reward less its group's soft maximum, tau * log(mean(exp(reward / tau)))."""
+    """Writes `advantages`: each episode's reward minus its group's soft maximum, tau * log(mean(exp(reward / tau)))."""
     check_range(0, strict=True, tau=tau)
     episodes = Episodes(batch, "opmd")
     gaps = episodes.rewards - episodes.groups.max(episodes.rewards)
@@ -88,7 +96,7 @@ def opmd(batch: Rollouts, *, tau: float = 1.0) -> Rollouts:
 @declares(compares_groups=True)
 @over_columns()
 def asymre(batch: Rollouts, *, shift: float = -0.1) -> Rollouts:
-    """The reward less a baseline of its group's mean plus `shift`."""
+    """Writes `advantages`: each episode's reward minus a baseline, which is its group's mean plus `shift`."""
     check_range(strict=True, shift=shift)
     episodes = Episodes(batch, "asymre")
     return episodes.with_advantages(episodes.groups.centred(episodes.rewards) - shift)
@@ -97,7 +105,9 @@ def asymre(batch: Rollouts, *, shift: float = -0.1) -> Rollouts:
 @declares(compares_groups=True)
 @over_columns()
 def opo(batch: Rollouts) -> Rollouts:
-    """The reward less its group's mean, weighted by scored tokens."""
+    """Writes `advantages`: each episode's reward minus its group's mean, in which episodes weigh by their scored
+    tokens.
+    """
     episodes = Episodes(batch, "opo")
     return episodes.with_advantages(episodes.groups.centred(episodes.rewards, episodes.token_counts))
 
@@ -105,9 +115,10 @@ def opo(batch: Rollouts) -> Rollouts:
 @declares(compares_groups=True)
 @over_columns()
 def gpg(batch: Rollouts, *, count: str = "signal", norm: float = 1.0) -> Rollouts:
-    """The centred reward, over `norm` and the share of episodes that count.
+    """Writes `advantages`: each episode's reward minus its group's mean, divided by `norm` and by the share of
+    episodes that count.
 
-    Those count whose group's rewards differ ("signal"), or whose reward is not 0 ("nonzero").
+    With `count="signal"` those count whose group's rewards differ. With "nonzero", those whose reward is not 0.
     """
     check_choice("count", count, ("signal", "nonzero"))
     check_range(0, strict=True, norm=norm)
@@ -121,7 +132,10 @@ def gpg(batch: Rollouts, *, count: str = "signal", norm: float = 1.0) -> Rollout
 @declares(compares_groups=True)
 @over_columns()
 def pass_at_k(batch: Rollouts, normalize: bool = True, *, eps: float = EPS) -> Rollouts:
-    """A group's best episode gets its lead over the second best. The others get 0."""
+    """Writes `advantages`: a group's best episode gets its lead over the second best, and the others get 0.
+
+    With `normalize`, the lead is divided by the group's standard deviation plus `eps`.
+    """
     check_range(0, eps=eps)
     episodes = Episodes(batch, "pass_at_k")
     rewards, groups = episodes.rewards, episodes.groups
@@ -133,7 +147,9 @@ def pass_at_k(batch: Rollouts, normalize: bool = True, *, eps: float = EPS) -> R
 @declares(compares_groups=True)
 @over_columns()
 def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
-    """The centred reward, whitened over the batch's tokens."""
+    """Writes `advantages`: each episode's reward minus its group's mean, then scaled to mean 0 and variance 1 over the
+    batch's tokens.
+    """
     episodes = Episodes(batch, "reinforce_pp_baseline")
     return episodes.with_token_advantages(whitened(episodes.groups.centred(episodes.rewards)[episodes.of_token]))
 
@@ -141,7 +157,11 @@ def reinforce_pp_baseline(batch: Rollouts) -> Rollouts:
 @declares(compares_groups=True)
 @over_columns(by_options=lambda options: options.get("weights") or [])
 def gdpo(batch: Rollouts, *, weights: Mapping[str, float] | None = None, eps: float = EPS) -> Rollouts:
-    """GRPO on each reward column in `weights` separately; their weighted sum is whitened over the batch's tokens."""
+    """Writes `advantages` from several rewards. `weights` maps each reward's column to its weight.
+
+    Each reward is normalised within its group, as by `grpo`. Their weighted sum is then scaled to mean 0 and variance
+    1 over the batch's tokens.
+    """
     episodes = Episodes(batch, "gdpo")
     for weight in (weights or {}).values():
         check_range(strict=True, weights=weight)

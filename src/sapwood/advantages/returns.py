@@ -30,7 +30,15 @@ def _with_returns(episodes: Episodes, advantages: np.ndarray, returns: np.ndarra
 @declares(needs=("values",))
 @over_columns()
 def gae(batch: Rollouts, *, gamma: float = 1.0, lam: float = 1.0, whiten: bool = False) -> Rollouts:
-    """Generalised advantage estimation from `values`. It also writes `returns`, the critic's targets."""
+    """Writes `advantages` by generalised advantage estimation, and `returns`, the critic's targets.
+
+    It reads `values`, and `token_rewards` or else `reward`, which counts at the episode's last scored token. Masked
+    tokens take no time, and a reward on one counts at the scored token before it.
+
+    - `gamma`: The discount for each token.
+    - `lam`: From 0, which trusts the critic after one token, to 1, which uses the rewards alone.
+    - `whiten`: Scales the advantages to mean 0 and variance 1.
+    """
     check_range(0, 1, gamma=gamma, lam=lam)
     episodes = Episodes(batch, "gae")
     values, order = scored(batch, "values", "gae"), episodes.token_order
@@ -43,7 +51,9 @@ def gae(batch: Rollouts, *, gamma: float = 1.0, lam: float = 1.0, whiten: bool =
 
 @over_columns()
 def reinforce_pp(batch: Rollouts, *, gamma: float = 1.0) -> Rollouts:
-    """REINFORCE++: the discounted reward to go, whitened over the batch's tokens."""
+    """REINFORCE++. Writes `returns`, each token's remaining reward discounted by `gamma`, and `advantages`, the same
+    scaled to mean 0 and variance 1 over the batch's tokens.
+    """
     check_range(0, 1, gamma=gamma)
     episodes = Episodes(batch, "reinforce_pp")
     returns = _to_go(episodes, episodes.token_rewards, gamma)
@@ -53,7 +63,9 @@ def reinforce_pp(batch: Rollouts, *, gamma: float = 1.0) -> Rollouts:
 @declares(needs=("reward_baseline",))
 @over_columns()
 def remax(batch: Rollouts) -> Rollouts:
-    """The reward to go, less `reward_baseline`: the reward of the greedy response to the same prompt."""
+    """Writes `advantages`: each token's remaining reward minus the column `reward_baseline`, which is the reward of
+    the greedy response to the same prompt.
+    """
     episodes = Episodes(batch, "remax")
     returns = _to_go(episodes, episodes.token_rewards)
     baselines = episodes.numbers("reward_baseline")[episodes.last_row]
@@ -98,7 +110,10 @@ def token_baseline(batch: Rollouts, *, zero_tail: bool = True, count_masked: boo
 @declares(needs=("old_log_probs", "teacher_log_probs"))
 @over_columns()
 def distill(batch: Rollouts, *, coefficient: float = 1.0) -> Rollouts:
-    """On-policy distillation: `teacher_log_probs` less `old_log_probs`, which descends KL(student || teacher)."""
+    """On-policy distillation. Writes `advantages`: `teacher_log_probs` minus `old_log_probs`, times `coefficient`.
+
+    A policy loss on them lowers KL(student || teacher).
+    """
     check_range(strict=True, coefficient=coefficient)
     gaps = scored(batch, "teacher_log_probs", "distill") - scored(batch, "old_log_probs", "distill")
     return batch.with_columns(advantages=batch.spread(coefficient * gaps))

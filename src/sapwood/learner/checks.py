@@ -67,7 +67,7 @@ def comparable(loss: Loss) -> list[dict[str, Any]]:
     """The settings that ranks can compare: a user's term may also hold functions and tensors."""
     terms = []
     for coefficient, term in loss.terms:
-        settings = {}
+        settings: dict[str, Any] = {}
         for name, value in ({"term": term.name, "coefficient": coefficient} | vars(term)).items():
             if isinstance(value, float):
                 settings[name] = float(f"{value:.6g}")  # unlike processors may round a coefficient that adapts

@@ -45,21 +45,20 @@ class Learner:
     Under `torchrun` it shards the policy. Every rank must then make the same calls, with rows of its own or none,
     and gets the loss, gradient and metrics of all ranks' rows together.
 
-    Args:
-        policy: What `load_policy` returns. It is trained in place.
-        optimizer: A function from the trainable (name, parameter) pairs to an optimiser, such as
-            `lambda params: torch.optim.AdamW(params, lr=1e-6)`. Without one, the learner cannot step.
-        scheduler: A function from that optimiser to a scheduler, which advances with each step that is taken.
-        max_grad_norm: A gradient whose norm is larger is scaled down to this. None turns clipping off.
-        max_tokens: The tokens that one rank computes in one pass. Lower it to save memory: the result is the same.
-            By default it is chosen to fit the device.
-        sequence_parallel: The number of ranks that compute each pass together, for rows too long for one.
-        mesh: How the ranks are arranged. None shards over all of them. Otherwise "hybrid" (shards within a node,
-            replicas across nodes), (replicas, shards) or a `DeviceMesh`.
-        offload: Keeps weights, gradients and optimiser state on the host between passes.
-        skip_zero_advantage: Leaves out rows that add nothing to the loss because their advantages are all 0. The
-            gradient is the same, and metrics then cover only the other rows.
-        seed: Decides how `update` splits a batch into mini-batches.
+    - `policy`: What `load_policy` returns. It is trained in place.
+    - `optimizer`: A function from the trainable (name, parameter) pairs to an optimiser, such as `lambda params:
+      torch.optim.AdamW(params, lr=1e-6)`. Without one, the learner cannot step.
+    - `scheduler`: A function from that optimiser to a scheduler, which advances with each step that is taken.
+    - `max_grad_norm`: A gradient whose norm is larger is scaled down to this. None turns clipping off.
+    - `max_tokens`: The tokens that one rank computes in one pass. Lower it to save memory: the result is the same. By
+      default it is chosen to fit the device.
+    - `sequence_parallel`: The number of ranks that compute each pass together, for rows too long for one.
+    - `mesh`: How the ranks are arranged. None shards over all of them. Otherwise "hybrid" (shards within a node,
+      replicas across nodes), (replicas, shards) or a `DeviceMesh`.
+    - `offload`: Keeps weights, gradients and optimiser state on the host between passes.
+    - `skip_zero_advantage`: Leaves out rows that add nothing to the loss because their advantages are all 0. The
+      gradient is the same, and metrics then cover only the other rows.
+    - `seed`: Decides how `update` splits a batch into mini-batches.
     """
 
     def __init__(
@@ -108,13 +107,11 @@ class Learner:
     def score(self, batch: Rollouts, entropy: bool = False, *, sum_pi_squared: bool = False) -> Scores:
         """The current log-probs of the responses, and their values if there is a value head. No gradient is taken.
 
-        Args:
-            batch: This rank's rows. Each is scored at its own `temperature`.
-            entropy: Also gives the entropy of each token's distribution.
-            sum_pi_squared: Also gives the sum of its squared probabilities, for `advantages.token_baseline`.
+        - `batch`: This rank's rows. Each is scored at its own `temperature`.
+        - `entropy`: Also gives the entropy of each token's distribution.
+        - `sum_pi_squared`: Also gives the sum of its squared probabilities, for `advantages.token_baseline`.
 
-        Returns:
-            `Scores`, with one tensor a row for each quantity, as long as the response and 0 where masked.
+        Returns `Scores`, with one tensor a row for each quantity, as long as the response and 0 where masked.
         """
         wanted = {
             "log_probs": True,
@@ -131,13 +128,12 @@ class Learner:
     ) -> dict[str, float]:
         """Adds the gradient of `loss` over the whole batch to what has accumulated. `optim_step` then applies it.
 
-        Args:
-            batch: This rank's rows, with the columns that the loss needs.
-            loss: A term from `losses`, or a sum of several.
-            statistics: A dict that receives the per-token values behind the metrics, for this rank's rows.
+        - `batch`: This rank's rows, with the columns that the loss needs.
+        - `loss`: A term from `losses`, or a sum of several.
+        - `statistics`: A dict that receives the per-token values behind the metrics, for this rank's rows.
 
-        Returns:
-            The metrics: `loss`, each term's own such as `ppo/clip_fraction`, `tokens/scored` and `tokens/computed`.
+        Returns the metrics: `loss`, each term's own such as `ppo/clip_fraction`, `tokens/scored` and
+        `tokens/computed`.
         """
         with self._call(batch, loss, call="forward_backward") as call:
             report = self._forward_backward(call, call.batch, loss, on_policy=False)
@@ -148,8 +144,7 @@ class Learner:
     def optim_step(self) -> dict[str, float]:
         """Clips the accumulated gradient, steps, and zeroes it. If it is not finite, the step is skipped.
 
-        Returns:
-            `grad_norm` before clipping, the `lr` of this step, and `skipped`, which is 0 or 1.
+        Returns `grad_norm` before clipping, the `lr` of this step, and `skipped`, which is 0 or 1.
         """
         optimizer = self._optimizer()
         rate = float(optimizer.param_groups[0]["lr"])
@@ -168,15 +163,13 @@ class Learner:
     def update(self, batch: Rollouts, loss: Loss, *, epochs: int = 1, minibatches: int = 1) -> dict[str, float]:
         """The PPO loop: `forward_backward` and `optim_step` for each mini-batch of each epoch.
 
-        Args:
-            batch: This rank's rows. Those without `old_log_probs` get the log-probs from before the first step.
-            loss: A term from `losses`, or a sum of several.
-            epochs: How many times the batch is gone through.
-            minibatches: The steps in each epoch. Groups stay whole, so a batch with fewer groups takes fewer.
+        - `batch`: This rank's rows. Those without `old_log_probs` get the log-probs from before the first step.
+        - `loss`: A term from `losses`, or a sum of several.
+        - `epochs`: How many times the batch is gone through.
+        - `minibatches`: The steps in each epoch. Groups stay whole, so a batch with fewer groups takes fewer.
 
-        Returns:
-            The metrics of both calls, over all steps. Counts are added, a maximum or minimum is that of all steps,
-            and the rest are means, weighted by each step's scored tokens.
+        Returns the metrics of both calls, over all steps. Counts are added, a maximum or minimum is that of all steps,
+        and the rest are means, weighted by each step's scored tokens.
         """
         self._optimizer()
         with self._call(batch, loss, call="update", epochs=epochs, minibatches=minibatches) as call:
@@ -214,9 +207,8 @@ class Learner:
     def save(self, folder: str | PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Writes a checkpoint: weights, gradients, optimiser, scheduler and random state. It is whole or absent.
 
-        Args:
-            folder: Where to write. All nodes must share it. An earlier checkpoint there is replaced.
-            extra: A dict of your own that JSON can hold, such as the step. `load` returns it.
+        - `folder`: Where to write. All nodes must share it. An earlier checkpoint there is replaced.
+        - `extra`: A dict of your own that JSON can hold, such as the step. `load` returns it.
         """
         with self.policy.locked():
             self._gradients.check()
@@ -243,9 +235,8 @@ class Learner:
     def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
         """Writes the model and its tokenizer as a folder that plain transformers or peft loads.
 
-        Args:
-            folder: Where to write. An earlier export there is replaced, and other files stay.
-            merge: Adds an adapter into the weights. Otherwise a model with an adapter gives the adapter alone.
+        - `folder`: Where to write. An earlier export there is replaced, and other files stay.
+        - `merge`: Adds an adapter into the weights. Otherwise a model with an adapter gives the adapter alone.
         """
         policy = self.policy
         with policy.locked(), unsharded(policy, host=True), self._ranks.together():

@@ -17,7 +17,7 @@ from sapwood.metrics import Metric
 
 
 class Loss:
-    """A weighted sum of terms."""
+    """A weighted sum of terms. Combine losses with `+`, `-` and `*`, as in `PPO() - 0.01 * Entropy()`."""
 
     @property
     def terms(self) -> tuple[tuple[float, Term], ...]:
@@ -71,7 +71,26 @@ class Sum(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class Term(Loss):
-    """One objective. A subclass writes `per_token` and declares what it reads; the learner does the rest."""
+    """One objective. A subclass writes `per_token` and declares what it reads; the learner does the rest.
+
+    Every loss takes these settings:
+
+    - `aggregate`: How token losses become one number, always over the whole batch on all ranks. One of "token-mean",
+      "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm" and
+      "episode-mean-token-mean".
+    - `norm_length`: The constant by which "seq-mean-token-sum-norm" divides each row's sum.
+
+    A subclass declares these, as class attributes or properties:
+
+    - `needs`: The columns that it reads, and `entropy` or `new_values` if it reads those from the model.
+    - `uses`: The columns that it reads only if the batch has them.
+    - `scope`: "row" if `per_token` reduces over rows, and otherwise "token".
+    - `needs_scores`: Whether `prepare` reads the model's outputs, which costs a forward pass. It is true of a term
+      that writes its own `prepare`, unless the term sets it to False.
+    - `vanishes_at_zero_advantage`: Whether rows whose advantages are all 0 can be skipped.
+    - `metric_types`: The metrics that `update` must not average over its steps, each with `Sum`, `Maximum` or
+      `Minimum` from `sapwood.metrics`.
+    """
 
     aggregate: str = "token-mean"
     norm_length: float | None = None

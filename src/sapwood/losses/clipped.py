@@ -14,7 +14,10 @@ from sapwood.losses.tokens import Tokens
 
 @dataclass(frozen=True, kw_only=True)
 class ImportanceSampling(PolicyLoss):
-    """The advantage times the ratio, with no trust region."""
+    """Minus the advantage times the ratio of the current probability to the old, with no trust region.
+
+    It reads `advantages` and `old_log_probs`.
+    """
 
     def surrogate(self, tokens: Tokens) -> Tensor:
         return -tokens.advantages * self.ratios(tokens)
@@ -22,9 +25,19 @@ class ImportanceSampling(PolicyLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class PPO(PolicyLoss):
-    """The clipped surrogate. Where the advantage is negative, `dual_clip` bounds the ratio from above too.
+    """The clipped surrogate of PPO, on the ratio of the current probability to the old.
 
-    With `max_row_kl`, negative advantages are ignored in rows whose mean old log-prob less current is above it.
+    It reads `advantages` and `old_log_probs`, and is multiplied by `is_weights` if the batch has them.
+
+    - `clip_low`, `clip_high`: A token gets no gradient once its ratio has left [1 - `clip_low`, 1 + `clip_high`] in
+      the direction that its advantage pushes.
+    - `dual_clip`: Where the advantage is negative, it also gets none above this ratio.
+    - `max_row_kl`: Negative advantages are ignored in rows whose log-probs have fallen by more than this on average.
+    - `ratio`: Each "token" has its own, or takes its row's geometric mean ("sequence") or "product".
+    - `ratio_tokens`: Pools runs of this many response positions instead of the row, such as one action's tokens.
+    - `correction`: One or more `correction.Reweight` and `correction.Reject` rules.
+
+    The other policy losses take the last three settings too.
     """
 
     clip_low: float = 0.2
@@ -85,7 +98,10 @@ class DecoupledPPO(PPO):
 
 @dataclass(frozen=True, kw_only=True)
 class GSPO(PPO):
-    """PPO on each row's geometric-mean ratio."""
+    """PPO on each row's geometric-mean ratio, so that a row is clipped as a whole.
+
+    That ratio moves little, which is why the default bounds are so narrow.
+    """
 
     clip_low: float = 3e-4
     clip_high: float = 4e-4
@@ -95,7 +111,10 @@ class GSPO(PPO):
 
 @dataclass(frozen=True, kw_only=True)
 class SAPO(PolicyLoss):
-    """A sigmoid in place of the clip, so that the gradient fades away from ratio 1. `tau` sets how fast."""
+    """A sigmoid of the ratio in place of PPO's clip, so that the gradient fades as the ratio leaves 1.
+
+    It fades faster with a larger `tau_pos`, for positive advantages, or `tau_neg`, for the others.
+    """
 
     tau_pos: float = 1.0
     tau_neg: float = 1.05
@@ -118,7 +137,10 @@ class SAPO(PolicyLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class GMPO(PolicyLoss):
-    """The row's mean advantage times the geometric mean of its ratios, each clipped first, in log space."""
+    """Minus the row's mean advantage times the geometric mean of its tokens' ratios.
+
+    Each log-ratio is clipped first: at `clip_high` if the advantage is positive, and otherwise at -`clip_low`.
+    """
 
     clip_low: float = 0.4
     clip_high: float = 0.4

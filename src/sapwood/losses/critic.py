@@ -12,9 +12,13 @@ from sapwood.losses.tokens import Tokens
 
 @dataclass(frozen=True, kw_only=True)
 class Value(Term):
-    """Half the squared error from `returns`, which grows only linearly past `huber`, if that is given.
+    """The critic's loss: half the squared error of the value head from the column `returns`.
 
-    With `clip`, a prediction gains nothing by moving further than that from the old one, `values`.
+    The policy must have been loaded with `value_head=True`.
+
+    - `clip`: A prediction gains nothing by moving further than this from the old one, the column `values`. None turns
+      that off.
+    - `huber`: The loss grows only linearly for errors larger than this.
     """
 
     clip: float | None = 0.2

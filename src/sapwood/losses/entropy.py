@@ -10,7 +10,10 @@ from sapwood.losses.tokens import Tokens
 
 @dataclass(frozen=True, kw_only=True)
 class Entropy(Term):
-    """Over the whole vocabulary, at the row's temperature. Subtract it to reward exploration."""
+    """The policy's entropy, over the whole vocabulary and at the row's temperature.
+
+    Subtract it to reward exploration: `PPO() - 0.01 * Entropy()`.
+    """
 
     needs = ("entropy",)
 

@@ -55,7 +55,12 @@ _LOSSES: dict[str, tuple[str, Callable[[Tensor, Tokens], Tensor] | None]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class KL(Term):
-    """The divergence from `ref_log_probs`. A `cap` bounds each token's estimate, and cuts its gradient there."""
+    """The KL divergence of the policy from a reference, whose log-probs are the column `ref_log_probs`.
+
+    - `estimator`: "k1", "abs", "k2" or "k3". "k1+" and "k3+" have those values with the gradient of "k2".
+      "corrected_k3" is weighted by the ratio to `old_log_probs`.
+    - `cap`: Bounds each token's estimate, and cuts its gradient there.
+    """
 
     estimator: str = field(default="k3", kw_only=False)
     cap: float | None = None

@@ -39,14 +39,14 @@ class ScoreLoss(PolicyLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class REINFORCE(ScoreLoss):
-    """The plain policy gradient: k is 1."""
+    """The plain policy gradient: minus the advantage times the log-prob. It reads `advantages`."""
 
     reads_old_policy = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class OPMD(REINFORCE):
-    """Online policy mirror descent: k is 1 / (1 + tau). It goes with `advantages.opmd`."""
+    """Online policy mirror descent: REINFORCE divided by 1 + `tau`. It goes with `advantages.opmd`."""
 
     tau: float = 1.0
 
@@ -60,7 +60,7 @@ class OPMD(REINFORCE):
 
 @dataclass(frozen=True, kw_only=True)
 class DRO(ScoreLoss):
-    """The policy gradient, plus `beta` times half the squared log-ratio."""
+    """REINFORCE plus `beta` times half the squared difference between the current and the old log-prob."""
 
     beta: float = 0.1
 
@@ -76,7 +76,11 @@ class DRO(ScoreLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class CISPO(ScoreLoss):
-    """k is the clipped ratio, so no token loses its gradient, unless `mask_low` or `mask_high` cut it as PPO would."""
+    """REINFORCE with each token weighted by its ratio, clipped to [1 - `clip_low`, 1 + `clip_high`].
+
+    The weight has no gradient, so a clipped token still learns. With `mask_low` or `mask_high`, a token that PPO would
+    clip at those bounds is left out.
+    """
 
     clip_low: float = 1.0
     clip_high: float = 0.28
@@ -103,7 +107,7 @@ class CISPO(ScoreLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class TOPR(ScoreLoss):
-    """k is 1 for advantages above `threshold`, and the ratio, at most 1, for the rest."""
+    """REINFORCE in which a token whose advantage is at most `threshold` is weighted by its ratio, capped at 1."""
 
     threshold: float = 0.0
 
@@ -129,7 +133,12 @@ _DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class DPPO(ScoreLoss):
-    """k is the ratio, at most `ratio_cap`, until a token's `divergence` ("tv" or "kl") passes its limit."""
+    """REINFORCE weighted by the ratio, capped at `ratio_cap`, with a trust region on probabilities.
+
+    A token is left out once its probability has moved too far in the direction that its advantage pushes: up by more
+    than `clip_high`, or down by more than `clip_low`. `divergence` measures the move, as total variation ("tv") or as
+    a binary KL divergence ("kl").
+    """
 
     divergence: str = "tv"
     clip_low: float = 0.2
@@ -156,7 +165,7 @@ class DPPO(ScoreLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class SPPO(ScoreLoss):
-    """The advantage times the log-ratio, while the ratio is within a factor of 1 + `epsilon` of 1."""
+    """Minus the advantage times the log-ratio, for tokens whose ratio is within a factor of 1 + `epsilon` of 1."""
 
     epsilon: float = 0.3
 
@@ -204,7 +213,16 @@ _REC_REGULARIZERS: dict[str, Callable[[Tokens], Tensor | float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class REC(ScoreLoss):
-    """REINFORCE with three independent switches: which tokens `clip` blocks, their `weight`, and a `regularizer`."""
+    """REINFORCE with three independent switches.
+
+    - `clip`: Which tokens are left out. "none"; "one-side", as in PPO; "two-side", all whose ratio is outside [1 -
+      `clip_low`, 1 + `clip_high`]; or "ring", which lets back in those that have gone against their advantage as far
+      as 1 - `ring_low` or 1 + `ring_high`.
+    - `weight`: "none", the "ratio", each token's own ratio ("token-ratio"), or exp(advantage / `temperature`)
+      ("advantage").
+    - `regularizer`: "none", the squared log-ratio ("k2") or minus the log-prob ("forward-kl"). It is added, times
+      `regularizer_coefficient`.
+    """
 
     clip: str = "none"
     clip_low: float = 0.2
