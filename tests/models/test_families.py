@@ -45,7 +45,7 @@ SHARING = {
 # Each limit is beyond the load-time comparison's eight tokens, and within the test's rows.
 APART = {
     "mamba": ("mamba", {"state_size": 4}, "layers"),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+    "jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}, "recurrent layers"),
     "bloom": ("bloom", {}, "attention"),
     "llama4": ("llama4_text", {"attention_chunk_size": 12, "intermediate_size_mlp": 48} | EXPERTS, "chunked"),
     "phimoe": ("phimoe", EXPERTS | {"sliding_window": 12}, "window exists only in its mask"),

@@ -28,7 +28,7 @@ def counting_tower(model):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_rows_keep_their_own_images_and_positions(family):
     policy, rows = policy_of(family), image_rows(family)
-    assert policy.layout == ("rows" if family == "qwen3_5" else "tree")
+    assert policy.layout == "tree"
     assert_matches_reference(sw.Learner(policy), sw.Rollouts.from_rows(rows[::-1]), LOSS)
 
 

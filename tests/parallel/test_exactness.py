@@ -107,7 +107,8 @@ def several_epochs(rows):
         ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}, 3),  # sinks, experts
         ("gemma2", {"sliding_window": 3, "attn_logit_softcapping": 2.0}, 2),
         ("gpt2", {"n_head": 4}, 2),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1),  # it cannot share
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1),
+        ("mamba", {"state_size": 4}, 1),  # it cannot share
     ],
 )
 def test_model_families(family, settings, ranks_per_pass):

@@ -10,6 +10,7 @@ import torch
 import sapwood as sw
 from sapwood.distributed import rank, world_size
 from sapwood.distributed.access import local, whole
+from tests.support.hybrids import tiny_hybrid
 from tests.support.models import random_rows, relative_error, tiny_model
 from tests.support.parallel import Program, assert_as_one_process, own, weights
 from tests.support.ranks import on_ranks
@@ -271,7 +272,8 @@ def bad_settings():
     if world_size() == 1:
         return
     refused("needs a transformers decoder", policy={"layout": "rows"}, sequence_parallel=2)
-    refused("needs a transformers decoder", partial(tiny_model, "lfm2", layer_types=["conv"] * 2), sequence_parallel=2)
+    refused("needs a transformers decoder", partial(tiny_model, "mamba"), sequence_parallel=2)
+    refused("convolution layers", tiny_hybrid, sequence_parallel=2)
     refused("disagree on `sequence_parallel`", sequence_parallel=1 + rank())
     refused("disagree on `model.model.layers.1", partial(tiny_model, num_hidden_layers=1 + rank()))
     with pytest.raises(ValueError, match="sharded this policy in another way"):

@@ -18,8 +18,8 @@ def lfm2():
 @pytest.mark.parametrize("first", ["auto", "rows"])
 @pytest.mark.parametrize("layout", ["tree", "packed"])
 def test_assigning_a_wrong_layout_is_refused_and_changes_nothing(first, layout):
-    policy = sw.load_policy(lfm2(), precision="fp32", layout=first)
-    with pytest.raises(ValueError, match="conv layers"):
+    policy = sw.load_policy(tiny_model("mamba", state_size=4), precision="fp32", layout=first)
+    with pytest.raises(ValueError, match="recurrent layers"):
         policy.layout = layout
     assert policy.layout == "rows"
     assert_matches_reference(sw.Learner(policy), BATCH, sw.losses.SFT())

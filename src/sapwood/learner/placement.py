@@ -18,6 +18,11 @@ def make_executor(policy: Policy, ranks: Ranks, mesh: Any, offload: bool, sequen
             "`sequence_parallel` needs a transformers decoder whose tokens meet only in sapwood's attention, "
             f"which is one in the layout 'tree' or 'packed'. This policy's is {policy.layout!r}."
         )
+    if sequence_parallel > 1 and policy.traits is not None and policy.traits.recurrent:
+        raise ValueError(
+            "`sequence_parallel` cannot split a pass through recurrent or convolution layers, which "
+            f"{type(policy.model).__name__} has. Use `sequence_parallel=1`."
+        )
     if ranks.size > 1 or mesh is not None or offload:
         _shard(policy, mesh, offload)
     group = None if decoder is None else SequenceParallel(decoder, sequence_parallel, policy.device)

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from sapwood.kernels.attention import range_attention
 from sapwood.models.prefix import Prefix
+from sapwood.models.recurrence import TreeRecurrence
 from sapwood.plan import RangeMask
 
 # For a name that it does not know, transformers builds no mask. It treats names with `flash` or `sdpa` specially.
@@ -21,6 +22,8 @@ IMPLEMENTATION = "sapwood"
 
 
 class Attend(Protocol):
+    """For a model with recurrent or convolution layers it also needs `recurrence`, a `Recurrence`."""
+
     def __call__(
         self,
         layer: nn.Module,
@@ -45,6 +48,7 @@ class TreeAttend:
         self._prefix, self._record = prefix, record
         self._nested = record and prefix is not None
         self.states: dict[Hashable, Tensor] = {}
+        self.recurrence = TreeRecurrence(mask, prefix, record)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         if self._record:
@@ -63,9 +67,9 @@ class TreeAttend:
         return checkpoint(after_prefix, query, key, value, use_reentrant=False, preserve_rng_state=False)
 
     def take_states(self) -> dict[Hashable, Tensor]:
-        """Ends the recording: activation checkpointing calls the layers again in the backward pass."""
+        """Also those of `recurrence`. It ends the recording, as activation checkpointing calls the layers again."""
         states, self.states, self._record = self.states, {}, False
-        return states
+        return states | self.recurrence.take_states()
 
 
 def attention(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from sapwood.kernels.upload import upload
 from sapwood.models.attention import TreeAttend
@@ -32,6 +33,7 @@ LIMIT = 3e-4
 # A model's own kernels for a whole row and for one more token may round differently: flash-linear-attention's first
 # multiplies in TF32, whatever torch is told. sapwood has no part in either. It is still less than a misplaced token.
 _OWN_CACHE_LIMIT = 9e-4
+_UNKNOWN_RECURRENCE = "it has recurrent layers of a kind that sapwood cannot continue from a state"
 
 
 class Comparisons:
@@ -83,6 +85,15 @@ class Comparisons:
     def rows(self, runner: Runner) -> None:
         self._layout(runner, "rows", 2 * _LENGTH if runner.traits.side_by_side else 1)
 
+    def unequal_rows(self, runner: Runner) -> None:
+        """A row's start, padded beside a whole row."""
+        rows = [{"prompt": ids[:1], "response": ids[1:]} for ids in (self.ids[0], self.ids[1, : _SHARED + 1])]
+        batch = Rollouts.from_rows(rows)
+        (work,) = plan_passes(batch, np.arange(2), "rows", 2 * _LENGTH, pad=True)
+        features = runner.features(work, batch, None)
+        want = torch.cat([self.logits[0, :-1], self.logits[1, :_SHARED]])[self._send(work.scored)]
+        _require_close(features.head.logits(features.states[self._send(features.sources)]), want)
+
     def tree(self, runner: Runner) -> None:
         self._layout(runner, "tree", 2 * _LENGTH)
 
@@ -105,10 +116,26 @@ class Comparisons:
         arguments = {"input_ids": ids, "position_ids": self._send(positions[None])}
         arguments["attention_mask"] = torch.ones_like(ids)
         attend, read = _causal(0, _LENGTH), np.arange(_LENGTH - 1)
+        own_states = self._count_own_states(runner) if runner.traits.recurrent else 0
+        if runner.traits.recurrent and not own_states:
+            raise Obstacle(_UNKNOWN_RECURRENCE)
         output = runner.run(Inputs(arguments), attend, read, implementation=INSPECTED)
-        if not attend.states:
+        # A state that fades quickly would hardly show in a comparison, so each one has to be accounted for.
+        if len(attend.recurrence.states) != own_states:
+            raise Obstacle(_UNKNOWN_RECURRENCE)
+        if not attend.take_states():
             raise Obstacle("its attention does not go through transformers' attention interface")
         _require_close(runner.logits(output, read), self.logits[0, :-1])
+
+    def _count_own_states(self, runner: Runner) -> int:
+        """Of recurrences and convolutions, in the model's own cache."""
+        inputs = Inputs({"input_ids": self._send(self.ids[:1]), "use_cache": True})
+        states: list[Tensor | None] = []
+        for cache in runner.run(inputs, None, np.arange(1)).cache.values():
+            for layer in getattr(cache, "layers", ()):
+                if isinstance(layer, LinearAttentionCacheLayerMixin):
+                    states += [*layer.conv_states.values(), *layer.recurrent_states.values()]
+        return sum(state is not None for state in states)
 
     def held_prefix(self, runner: Runner) -> None:
         """A prefix's keys and values, then a pass of one token: what held prefixes and the sampler rest on."""

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from sapwood.models.comparisons import LIMIT, Comparisons
-from sapwood.models.families.text import configured_obstacle, takes_padding
+from sapwood.models.families.text import configured_obstacle, is_recurrent, takes_padding
 from sapwood.models.heads import fused_form
 from sapwood.models.masks import Obstacle, OwnMask
 from sapwood.models.media import MediaReader
+from sapwood.models.mixers import find_mixers
 from sapwood.models.precision import widened
 from sapwood.models.runner import Runner
 from sapwood.models.structure import text_configs
@@ -54,7 +55,7 @@ def _examine_in_float64(model: Any, media: MediaReader, device: torch.device, sh
 
 
 def _examine(model: Any, media: MediaReader, comparisons: Comparisons, sharing: bool) -> Traits:
-    traits = _find_head(model, comparisons)
+    traits = replace(_find_head(model, comparisons), recurrent=is_recurrent(model) or bool(find_mixers(model)))
     if reason := configured_obstacle(model):
         obstacle: Obstacle | None = Obstacle(reason)
     else:
@@ -69,10 +70,13 @@ def _examine(model: Any, media: MediaReader, comparisons: Comparisons, sharing: 
     else:
         traits = replace(traits, obstacle=str(obstacle))
 
-    samples_as_tree = obstacle is None and traits.holds and (media.shares or not media.tokens)
+    may_pad = takes_padding(model) and not isinstance(obstacle, OwnMask)
+    if obstacle is not None and may_pad and traits.side_by_side:
+        traits = replace(traits, pads=_try(comparisons, traits, comparisons.unequal_rows) is None)
+    samples_as_tree = obstacle is None and traits.holds and not traits.recurrent and (media.shares or not media.tokens)
     if samples_as_tree:
         return traits
-    return _find_cache(comparisons, traits, may_pad=takes_padding(model) and not isinstance(obstacle, OwnMask))
+    return _find_cache(comparisons, traits, may_pad)
 
 
 def _find_head(model: Any, comparisons: Comparisons) -> Traits:

@@ -47,7 +47,7 @@ def _inspected(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, att
         is_idle = setting is None or isinstance(setting, bool) or (name == "dropout" and setting == 0)
         if name not in _UNDERSTOOD and not is_idle:
             raise Obstacle(f"its attention takes `{name}`, which sapwood's does not apply")
-    rule = getattr(attention_mask, "sapwood_rule", None)
+    rule = _rule_of(attention_mask)
     if rule is None:
         raise OwnMask
     if not rule.is_causal(given.get("sliding_window")):
@@ -55,6 +55,14 @@ def _inspected(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, att
             raise Obstacle("its sliding window exists only in its mask")
         raise Obstacle("its mask is neither causal nor a sliding window")
     return attention(module, query, key, value, None, **given)
+
+
+def _rule_of(mask: Any) -> "_Rule | None":
+    # Gemma 4 slices the mask for layers that share keys and values, even where the slice is all of it.
+    whole = mask._base if isinstance(mask, Tensor) else None
+    if whole is not None and (whole.shape, whole.stride()) == (mask.shape, mask.stride()):
+        mask = whole
+    return getattr(mask, "sapwood_rule", None)
 
 
 @dataclass(frozen=True)

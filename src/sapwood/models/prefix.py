@@ -13,6 +13,8 @@ from sapwood.models.gradients import with_gradient_to
 class Prefix:
     """Each layer's keys and values, and the hidden states, of the tokens that follow the prefix `before`.
 
+    A recurrent or convolution layer has one state instead, which stands for all tokens so far: `last` reads it.
+
     Passes read them detached, and their gradients add up in fp32. `backward` then goes through these tokens once.
     """
 
@@ -32,6 +34,10 @@ class Prefix:
         """The states from the root on, followed by a pass's own."""
         return torch.cat([*(part.to(states.dtype) for part in self._parts(name)), states])
 
+    def last(self, name: Hashable) -> Tensor:
+        """A state that this prefix's last token left behind. Those of the prefixes before it are not read."""
+        return with_gradient_to(self._states[name], self._sums[name])
+
     def reach(self, name: Hashable) -> None:
         """Makes `backward` go through these states even if no pass has read them."""
         total = self._sums[name]
@@ -46,7 +52,7 @@ class Prefix:
 
     def _parts(self, name: Hashable) -> list[Tensor]:
         earlier = [] if self._before is None else self._before._parts(name)
-        return [*earlier, with_gradient_to(self._states[name], self._sums[name])]
+        return [*earlier, self.last(name)]
 
 
 def _wide(x: Tensor) -> torch.dtype:

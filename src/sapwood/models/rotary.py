@@ -1,18 +1,15 @@
-"""A fast kernel for the rotary positions in one model's attention layers.
-
-They call a function of their Python module. Replacing that would reach every model of the family in the process,
-so each layer gets a copy of its own `forward` which finds the fast function under that name.
-"""
+"""A fast kernel for the rotary positions in one model's attention layers."""
 
 from collections.abc import Callable
 from functools import partial
 from inspect import unwrap
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from sapwood.kernels import layers
+from sapwood.models.rebinding import with_globals
 from sapwood.models.recognition import is_llama_rotary
 
 _NAME = "apply_rotary_pos_emb"
@@ -26,24 +23,7 @@ def forward_with_fast_rotary(kind: type[nn.Module]) -> Callable[..., Any] | None
     own = inner.__globals__.get(_NAME)
     if own is None or not is_llama_rotary(own):
         return None
-    return _with_globals(kind.forward, {_NAME: partial(_rotary, own)})
-
-
-def _with_globals(function: Any, changes: dict[str, Any]) -> FunctionType | None:
-    """A copy of the function, with its decorators, in which these global names mean something else."""
-    if not isinstance(function, FunctionType):
-        return None
-    names, closure = function.__globals__, function.__closure__
-    if (wrapped := vars(function).get("__wrapped__")) is None:
-        names = names | changes
-    else:
-        changed = _with_globals(wrapped, changes)
-        if changed is None or closure is None:
-            return None
-        closure = tuple(CellType(changed) if cell == CellType(wrapped) else cell for cell in closure)
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return with_globals(kind.forward, {_NAME: partial(_rotary, own)})
 
 
 def _rotary(

@@ -18,6 +18,7 @@ from sapwood.models.fused import FusedLayers
 from sapwood.models.heads import fused_head, head_input
 from sapwood.models.inputs import Inputs, row_inputs, tree_inputs
 from sapwood.models.media import MediaReader, media_kinds, naming_row
+from sapwood.models.mixers import route_mixers
 from sapwood.models.prefix import Prefix
 from sapwood.models.structure import text_configs
 from sapwood.models.swaps import Swaps
@@ -69,6 +70,8 @@ class Runner:
                     swaps.set(config, stored, value)
         if remembers_offsets(model):
             swaps.set(model.base_model, "rope_deltas", None)
+        if traits.recurrent and traits.obstacle is None:
+            route_mixers(model, swaps)
         self._fused = None
         if traits.fused:
             self._fused = FusedLayers(model, swaps, sharded=sharded, checkpointing=checkpointing)

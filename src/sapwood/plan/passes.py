@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,8 +10,12 @@ from typing import Any
 import numpy as np
 
 from sapwood.plan.forest import Cut, Forest
+from sapwood.plan.lengths import similar_lengths
 from sapwood.plan.mask import RangeMask
 from sapwood.rollouts import Rollouts
+
+# One more pass takes as long as this many tokens of padding do, at the least.
+_PASS_COST = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +28,7 @@ class Pass:
     ids: np.ndarray  # [N]
     depth: np.ndarray  # [N] each token's position in its row
     owner: np.ndarray  # [N] a row of the batch that has this token
-    mask: RangeMask | None  # None: `rows` are equally long and go side by side, through the model's own attention
+    mask: RangeMask | None  # None: `rows` go side by side, at one length, through the model's own attention
     rows: np.ndarray  # the rows of the batch that are scored here, whole
     scored: np.ndarray  # [P] their places among the batch's scored tokens, row after row
     sources: np.ndarray  # [P] the one of the M tokens whose output predicts each
@@ -54,15 +57,17 @@ def plan_passes(
     *,
     hold: bool = False,
     kinds: np.ndarray | None = None,
+    pad: bool = False,
 ) -> Sequence[Pass]:
     """Passes that score the `rows` (numbers) of `batch`, each of which has a scored token.
 
     Rows share tokens only if their `kinds` ([R] integers, such as one per set of images) are equal. With `hold`, a
-    prefix that several passes share is computed once, rather than in each.
+    prefix that several passes share is computed once, rather than in each. With `pad`, the layout "rows" puts rows of
+    unequal length into one pass.
     """
     scoring = _Scoring(batch)
     if layout == "rows":
-        return _side_by_side(scoring, rows, max_tokens)
+        return _side_by_side(scoring, rows, max_tokens, pad)
     kinds = np.zeros(len(batch), np.int64) if kinds is None else kinds
     forest = Forest([scoring.needed(row) for row in rows], rows if layout == "packed" else kinds[rows])
     return _WhenAsked(partial(_lay_out, scoring, forest, rows[forest.order]), forest.cut(max_tokens, hold))
@@ -140,24 +145,26 @@ def _lay_out(scoring: _Scoring, forest: Forest, sorted_rows: np.ndarray, cut: Cu
     )
 
 
-def _side_by_side(scoring: _Scoring, rows: np.ndarray, max_tokens: int) -> list[Pass]:
-    # Rows keep their last token and get no padding: some models' positions depend on the length they are given.
-    by_length = defaultdict(list)
-    for row in rows.tolist():
-        by_length[len(scoring.tokens(row))].append(row)
+def _side_by_side(scoring: _Scoring, rows: np.ndarray, max_tokens: int, pad: bool) -> list[Pass]:
+    # Rows keep their last token: some models' positions depend on the length they are given.
+    lengths = np.array([len(scoring.tokens(row)) for row in rows.tolist()], dtype=np.int64)
+    alike = [np.arange(len(rows))] if pad else [np.flatnonzero(lengths == n) for n in np.unique(lengths)[::-1]]
     passes = []
-    for length, alike in sorted(by_length.items(), reverse=True):
-        step = max(1, max_tokens // length)
-        for part in (np.array(alike[at : at + step]) for at in range(0, len(alike), step)):
-            passes.append(
-                Pass(
-                    ids=np.concatenate([scoring.tokens(row) for row in part]),
-                    depth=np.tile(np.arange(length), len(part)),
-                    owner=np.repeat(part, length),
-                    mask=None,
-                    rows=part,
-                    scored=scoring.places(part),
-                    sources=np.concatenate([i * length + scoring.source_depths(row) for i, row in enumerate(part)]),
-                )
-            )
+    for places in alike:
+        for group in similar_lengths(lengths[places], _PASS_COST, max_tokens):
+            passes.append(_padded(scoring, rows[places[group]], int(lengths[places[group[0]]])))
     return passes
+
+
+def _padded(scoring: _Scoring, rows: np.ndarray, length: int) -> Pass:
+    """Padding follows a row and repeats its last token. It needs no mask, as no token sees a later one."""
+    tokens = [scoring.tokens(row) for row in rows]
+    return Pass(
+        ids=np.concatenate([np.pad(ids, (0, length - len(ids)), "edge") for ids in tokens]),
+        depth=np.tile(np.arange(length), len(rows)),
+        owner=np.repeat(rows, length),
+        mask=None,
+        rows=rows,
+        scored=scoring.places(rows),
+        sources=np.concatenate([i * length + scoring.source_depths(row) for i, row in enumerate(rows)]),
+    )

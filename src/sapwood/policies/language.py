@@ -119,7 +119,7 @@ class LanguagePolicy(Policy):
         # Media that cannot go into a tree take the model's own way, a row to a pass.
         media_in_tree = self.layout != "rows" and self.media.shares
         is_alone = (kinds[rows] > 0) & (not media_in_tree)
-        passes = plan_passes(batch, rows[~is_alone], self.layout, max_tokens, hold=hold, kinds=kinds)
+        passes = plan_passes(batch, rows[~is_alone], self.layout, max_tokens, hold=hold, kinds=kinds, pad=traits.pads)
         if is_alone.any():
             return [*passes, *plan_passes(batch, rows[is_alone], "rows", 1)]
         return passes

@@ -74,6 +74,11 @@ class ChunkPolicy(VisionPolicy):
         layout: str,
         **settings: Any,
     ) -> None:
+        if traits.recurrent:
+            raise ValueError(
+                f"{type(model).__name__} has recurrent or convolution layers, in which a token cannot see later ones "
+                "as parallel decoding needs. Use decoding='autoregressive'."
+            )
         # A row alone in its pass needs sapwood's attention too, so the model must be fit for packing in any case.
         super().__init__(model, traits, actions, layout="packed", layout_reason=_BIDIRECTIONAL, **settings)
         self._change_layout(layout)

@@ -54,6 +54,7 @@ def decoder_for(policy: Policy, prompts: Rollouts, n: int) -> Decoder:
     shares = (
         policy.layout != "rows"
         and policy.runner.traits.holds
+        and not policy.runner.traits.recurrent
         and (policy.runner.media.shares or not media_kinds(prompts).any())
     )
     return (TreeDecoder if shares else RowDecoder)(policy, prompts, n)

@@ -8,7 +8,8 @@ import numpy as np
 from torch import nn
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
-_PADDABLE_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding", "chunked_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+_PADDABLE_LAYERS = _RECURRENT_LAYERS | {"chunked_attention"}
 _OBSTACLE_FLAGS = {
     "alibi": "it uses ALiBi, which counts positions along the pass",
     "attn_temperature_tuning": "its attention's temperature counts positions along the pass",
@@ -48,10 +49,8 @@ def sizes_of(model: Any) -> Sizes:
 def configured_obstacle(model: Any) -> str | None:
     """Why its rows cannot be packed or shared, if the configuration tells. A few tokens would not show these."""
     config = model.config.get_text_config()
-    if others := _layer_kinds(config) - _PLAIN_LAYERS:
+    if others := _layer_kinds(config) - _PLAIN_LAYERS - _RECURRENT_LAYERS:
         return f"it has {' and '.join(sorted(others))} layers"
-    if getattr(model, "_is_stateful", False):
-        return "it has recurrent layers"
     if rope := rope_by_length(model):
         return f"its RoPE ({rope}) depends on the row's length"
     for name, reason in _OBSTACLE_FLAGS.items():
@@ -60,8 +59,14 @@ def configured_obstacle(model: Any) -> str | None:
     return None
 
 
+def is_recurrent(model: Any) -> bool:
+    """Whether it says that it has recurrent or convolution layers."""
+    has_such_layers = bool(_layer_kinds(model.config.get_text_config()) & _RECURRENT_LAYERS)
+    return has_such_layers or getattr(model, "_is_stateful", False)
+
+
 def takes_padding(model: Any) -> bool:
-    """False where padding on the left may matter only in rows that are longer than the load-time check's."""
+    """False where padding may matter only in rows that are longer than the load-time check's."""
     config = model.config.get_text_config()
     if rope_by_length(model) or getattr(config, "attn_temperature_tuning", False):
         return False

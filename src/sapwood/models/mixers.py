@@ -1,0 +1,168 @@
+"""Recurrent and convolution layers, which transformers calls mixers, in a tree.
+
+A mixer's own `forward` runs once over all tokens of a pass, projections, gates and norms included. Its tokens meet only
+in a few functions that all families share. Those calls go to the pass's `Recurrence`, which cuts the tokens into
+branches and calls the same functions on them. transformers hands them on to flash-linear-attention, causal-conv1d and
+mamba-ssm where those are installed.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.models.rebinding import calls_any, with_calls_replaced
+from sapwood.models.recurrence import Recurrence
+from sapwood.models.swaps import Swaps
+
+Function = Callable[..., Any]
+_DELTA_CHUNK = 64  # transformers' own
+
+
+def find_mixers(model: nn.Module) -> list[nn.Module]:
+    names = frozenset(_OPERATIONS)
+    return [module for module in model.modules() if calls_any(type(module).forward, names)]
+
+
+def route_mixers(model: nn.Module, swaps: Swaps) -> None:
+    """While `swaps` last, the mixers follow the `sapwood_attend` of a forward call that has one."""
+    for module in find_mixers(model):
+        replaced = vars(module).get("forward")
+        if replaced is None:
+            swaps.set(module, "forward", _Mixer(module))
+        elif not isinstance(replaced, _Mixer):
+            raise ValueError(
+                f"The `forward` of a {type(module).__name__} has been replaced, so sapwood cannot keep its rows apart. "
+                "Use the layout 'rows'."
+            )
+
+
+class _Mixer:
+    """In place of a mixer's `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        replacements = {name: partial(self._routed, operation) for name, operation in _OPERATIONS.items()}
+        self._forward = with_calls_replaced(type(module).forward, replacements) or type(module).forward
+        self._recurrence: Recurrence | None = None
+        self._numbers = count()
+
+    def __call__(self, *args: Any, sapwood_attend: Any = None, **kwargs: Any) -> Any:
+        if sapwood_attend is None:
+            return type(self._module).forward(self._module, *args, **kwargs)
+        self._recurrence, self._numbers = sapwood_attend.recurrence, count()
+        try:
+            return self._forward(self._module, *args, **kwargs)
+        finally:
+            self._recurrence = None
+
+    def _routed(self, operation: Function, own: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return operation(own, self._recurrence, (self._module, next(self._numbers)), *args, **kwargs)
+
+        return call
+
+
+# The operations take transformers' arguments, for a batch of one row that is the whole pass. `ignored` is what the
+# model hands down from its forward call.
+
+
+def _convolution(
+    own: Function,
+    recurrence: Recurrence,
+    name: Hashable,
+    x: Tensor,  # [1, C, N]
+    weight: Tensor,  # [C, width]
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **ignored: Any,
+) -> Tensor:
+    settings = {"activation": activation} | ({} if dilation == 1 else {"dilation": dilation})
+
+    def convolve(rows: Tensor) -> Tensor:
+        return own(rows.transpose(1, 2), weight, bias, **settings).transpose(1, 2)
+
+    reach = (weight.shape[-1] - 1) * dilation
+    return recurrence.convolve(name, convolve, x.squeeze(0).T, reach).T[None]
+
+
+def _delta_rule(
+    own: Function,
+    recurrence: Recurrence,
+    name: Hashable,
+    query: Tensor,  # [1, N, heads, D]
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,  # the logarithm of the decay, for each head or for each of its channels
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **ignored: Any,
+) -> tuple[Tensor, None]:
+    def scan(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+        query, key, value, g, beta = inputs
+        chunking = {"chunk_size": _even_chunk(query.shape[1], _DELTA_CHUNK)} if query.is_cpu else {}
+        return own(
+            query,
+            key,
+            value,
+            g=g,
+            beta=beta,
+            initial_state=state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            **chunking,
+        )
+
+    return recurrence.scan(name, scan, [x.squeeze(0) for x in (query, key, value, g, beta)])[None], None
+
+
+def _state_space(
+    own: Function,
+    recurrence: Recurrence,
+    name: Hashable,
+    x: Tensor,  # [1, N, heads, D]
+    dt: Tensor,  # [1, N, heads]
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    **ignored: Any,
+) -> Tensor:
+    """Mamba-2's. The time steps are finished here, so that the step of padding stays 0."""
+    steps = dt.to(torch.promote_types(dt.dtype, torch.float32))
+    if dt_bias is not None:
+        steps = steps + dt_bias
+    if dt_softplus:
+        steps = nn.functional.softplus(steps)
+    steps = steps.clamp(*dt_limit)
+
+    def scan(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, steps, b, c = inputs
+        chunk = _even_chunk(x.shape[1], chunk_size) if x.is_cpu else chunk_size
+        return own(x, steps, A, b, c, chunk_size=chunk, D=D, initial_states=state, return_final_states=True)
+
+    return recurrence.scan(name, scan, [part.squeeze(0) for part in (x, steps, B, C)])[None]
+
+
+def _even_chunk(length: int, most: int) -> int:
+    """The scans pad a row to whole chunks. A GPU's kernels take only a few sizes, but torch's code takes any."""
+    chunks = -(-length // most)
+    return -(-length // chunks)
+
+
+# Mamba-1's `mamba_selective_scan` is not here: it starts from no given state, and mamba-ssm's kernel for it drops the
+# gradient of the final one.
+_OPERATIONS: dict[str, Function] = {
+    "causal_conv1d_fn": _convolution,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _state_space,
+}
