@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -24,11 +24,13 @@ from sapwood.learner import checks
 from sapwood.learner.call import Call, Report
 from sapwood.learner.gradients import Gradients
 from sapwood.learner.minibatches import split_rows
+from sapwood.learner.offloading import Offloading
 from sapwood.learner.placement import make_executor
 from sapwood.learner.scores import PerToken, Scores
 from sapwood.learner.stepping import LossScale, clipped_step
 from sapwood.losses import Loss
 from sapwood.metrics import Sum, as_floats, merge_steps
+from sapwood.models.weights import checkpoint_weights
 from sapwood.policies import Policy
 from sapwood.policies.memory import default_max_tokens
 from sapwood.rollouts import Rollouts
@@ -102,6 +104,7 @@ class Learner:
         self.tokens_by_rank = np.zeros(ranks.size)
         self._loss_scale = LossScale(policy.precision == "fp16")
         self._gradients = Gradients(policy)
+        self._offloading = Offloading(policy, self.optimizer)
         self._updates = 0
 
     def score(self, batch: Rollouts, entropy: bool = False, *, sum_pi_squared: bool = False) -> Scores:
@@ -148,7 +151,7 @@ class Learner:
         """
         optimizer = self._optimizer()
         rate = float(optimizer.param_groups[0]["lr"])
-        with self.policy.locked():
+        with self._locked():
             self._gradients.check()
             gradients = self._gradients.filled()
             over_shards = self._executor.weights.over_shards
@@ -190,7 +193,7 @@ class Learner:
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the accumulated gradients, whole and unscaled, by the model's own parameter names."""
         copies = {}
-        with self.policy.locked():
+        with self._locked():
             self._gradients.check()
             for name, parameter in self.policy.trainable():
                 if parameter.grad is None:
@@ -210,7 +213,7 @@ class Learner:
         - `folder`: Where to write. All nodes must share it. An earlier checkpoint there is replaced.
         - `extra`: A dict of your own that JSON can hold, such as the step. `load` returns it.
         """
-        with self.policy.locked():
+        with self._locked():
             self._gradients.check()
             counters = {"updates": self._updates, "loss_scale": asdict(self._loss_scale)}
             self._training_state().save(_path(folder), counters, extra)
@@ -221,7 +224,7 @@ class Learner:
         Nothing changes if the checkpoint does not fit this learner (`ValueError`), or is damaged
         (`DamagedCheckpoint`).
         """
-        with self.policy.locked():
+        with self._locked():
             state = self._training_state().load(_path(folder))
             self._updates = state["counters"]["updates"]
             scale = state["counters"]["loss_scale"]
@@ -239,15 +242,38 @@ class Learner:
         - `merge`: Adds an adapter into the weights. Otherwise a model with an adapter gives the adapter alone.
         """
         policy = self.policy
-        with policy.locked(), unsharded(policy, host=True), self._ranks.together():
+        with self._locked(), unsharded(policy, host=True), self._ranks.together():
             if self._ranks.rank == 0:
                 publish(_path(folder), lambda staging: policy.export(staging, policy.state_dict(), merge=merge))
+
+    def weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The model's weights for an engine, as (the checkpoint's own name, a whole copy of the tensor).
+
+        Any adapter is merged in. A tied head and a value head are left out. Only one layer is held at a time. Every
+        rank must go through all of it, and each gets every tensor.
+
+        Args:
+            dtype: What floating-point weights are cast to, but for any that the model says must stay in fp32. None
+                leaves them as they are kept, which is fp32 for those that learn or are merged.
+        """
+        return checkpoint_weights(self.policy.model, dtype)
+
+    def offloaded(self) -> AbstractContextManager[None]:
+        """For the block, weights, gradients and optimiser state wait on the host, and the device is free for an engine.
+
+        Inside, the learner can only give its `weights`. Other models, such as a reference, stay where they are.
+        """
+        return self._offloading.on_host()
+
+    def _locked(self) -> AbstractContextManager[None]:
+        self._offloading.check_on_device()
+        return self.policy.locked()
 
     @contextmanager
     def _call(self, batch: Rollouts, loss: Loss, **settings: object) -> Iterator[Call]:
         """Locks the policy, checks this rank's arguments, and gathers the rows of all ranks."""
         given = None if loss is _NO_LOSS else loss
-        with self.policy.locked():
+        with self._locked():
             with self._ranks.together():
                 self._executor.check_current()
                 checks.check_batch(batch, self.policy)

@@ -110,6 +110,11 @@ class Sharding:
         dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
         return tensor
 
+    def to(self, device: torch.device) -> None:
+        """Moves the shards and their gradients. It goes by way of the root, so that FSDP2 follows them."""
+        if not self.offload:
+            self._root.to(device)
+
     def sum(self, values: Tensor) -> Tensor:
         """The sum over all ranks, on the CPU."""
         return WORLD.sum(values, self.device)

@@ -1,0 +1,108 @@
+"""A model's weights as its checkpoint names them, a layer at a time."""
+
+import copy
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from sapwood.distributed.access import whole
+from sapwood.models.adapters import has_adapter, import_peft
+from sapwood.models.swaps import locked
+
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+class _Part(NamedTuple):
+    """One stored tensor, or one module that peft has wrapped."""
+
+    name: str
+    value: Tensor | nn.Module
+
+
+def checkpoint_weights(model: Any, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    """Whole copies, with any adapter merged in and tied weights once. If the model is sharded, all ranks iterate."""
+    with locked(model):
+        parts = list(_parts(model))
+    # A checkpoint may fuse or split a layer's tensors, so they are converted together.
+    for _, layer_parts in groupby(parts, key=_layer_of):
+        with locked(model), torch.no_grad():
+            layer = {name: x for part in layer_parts for name, x in _copies(model, part, dtype)}
+            if isinstance(model, PreTrainedModel):
+                layer = revert_weight_conversion(model, layer)
+        for name in list(layer):
+            yield name, layer.pop(name).contiguous()
+
+
+def is_untied_by_adapter(model: Any) -> bool:
+    """Whether its configuration ties the head to the embedding, while an adapter makes them differ."""
+    is_tied = any(getattr(c, "tie_word_embeddings", False) for c in (model.config, model.config.get_text_config()))
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return is_tied and any(isinstance(end, _wrappers(model)) for end in ends)
+
+
+def _wrappers(model: nn.Module) -> tuple[type, ...]:
+    if not has_adapter(model):
+        return ()
+    peft = import_peft()
+    return peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
+
+
+def _parts(model: nn.Module) -> Iterator[_Part]:
+    wrappers, seen = _wrappers(model), set()
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+
+    def walk(module: nn.Module, prefix: str) -> Iterator[_Part]:
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set and id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield _Part(prefix + name, tensor)
+        # The head goes last, so that of two tied weights the embedding is the one that stays.
+        for name, child in sorted(module.named_children(), key=lambda named: named[1] is head):
+            if isinstance(child, wrappers):
+                yield _Part(prefix + name, child)
+            else:
+                yield from walk(child, f"{prefix}{name}.")
+
+    return walk(model, "")
+
+
+def _layer_of(part: _Part) -> str:
+    """The numbered block that it lies in, or else its own module."""
+    if numbered := _LAYER.match(part.name):
+        return numbered[0]
+    return part.name.rpartition(".")[0] if isinstance(part.value, Tensor) else part.name
+
+
+def _copies(model: nn.Module, part: _Part, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(part.value, Tensor):
+        # A shard is cast before it is gathered, which halves what travels.
+        yield part.name, whole(part.value.detach().to(_dtype_for(model, part.name, part.value, dtype), copy=True))
+        return
+    for name, tensor in _merged(part.value).state_dict(prefix=f"{part.name}.").items():
+        yield name, tensor.to(_dtype_for(model, name, tensor, dtype))
+
+
+def _dtype_for(model: nn.Module, name: str, tensor: Tensor, asked: torch.dtype | None) -> torch.dtype:
+    must_stay_wide = any(part in name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    return asked if asked and tensor.is_floating_point() and not must_stay_wide else tensor.dtype
+
+
+def _merged(wrapper: nn.Module) -> nn.Module:
+    """A plain copy of the module that peft has wrapped, with the adapter added in."""
+    # `deepcopy` takes these for the copies that it has made already. In half precision, adding the adapter's product
+    # would round most of it away.
+    copies = {
+        id(weight): nn.Parameter(whole(weight).to(torch.promote_types(weight.dtype, torch.float32), copy=True), False)
+        for weight in wrapper.parameters()
+    }
+    own: Any = copy.deepcopy(wrapper, copies)
+    if hasattr(type(own), "unload_and_optionally_merge_module"):
+        return own.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    own.merge()
+    return own.get_base_layer()
