@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The folder of the engines' own environments, which take several GB.
+SAPWOOD_ENGINES ?= .engines
 
-.PHONY: quickstart test lint docs peers
+.PHONY: quickstart test test-engines lint docs peers
 
 quickstart: .venv/.core
 	$(BIN)/sapwood train lookup
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q
+
+# The tests that need a real engine. Each engine is installed by its script in tests/engines.
+test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed
+	SAPWOOD_ENGINES=$(SAPWOOD_ENGINES) $(BIN)/python -m pytest -q tests/engines
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,4 +38,8 @@ peers: .venv/.dev
 
 .venv/.dev: .venv/.core
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+$(SAPWOOD_ENGINES)/%/.installed: tests/engines/install-%
+	PYTHON=$(PYTHON) $< $(@D)
 	touch $@

@@ -3,6 +3,8 @@ import os
 import torch
 from hypothesis import HealthCheck, settings
 
+collect_ignore = ["engines"]  # they run only when named, as `make test-engines` does
+
 # For tests/gpu. Triton reads this when it is first imported, which transformers may do before they are collected.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
