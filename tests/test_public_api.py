@@ -1,6 +1,6 @@
 """Programs are written against these names, arguments, flags and keys. Lines may be added, but not changed or removed.
 
-After adding to the surface: python tests/test_public_api.py > tests/fixtures/public_api.txt
+After adding to the surface: python -m tests.test_public_api > tests/fixtures/public_api.txt
 """
 
 import importlib
