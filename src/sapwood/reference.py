@@ -64,7 +64,13 @@ def _score_row(model: Any, row: Row, value_head: Any) -> dict[str, Tensor]:
     logits, states = _forward(model, row)
     predicting = slice(len(row["prompt"]) - 1, -1)
     logits, response = logits[predicting], torch.tensor(row["response"], dtype=torch.long, device=logits.device)
-    everything = (logits.double() / (row.get("temperature") or 1.0)).log_softmax(-1)
+    logits = logits.double() / (row.get("temperature") or 1.0)
+    impossible = torch.zeros_like(logits, dtype=torch.bool)
+    for token, kept in enumerate(row.get("sampling_mask") or ()):
+        if kept:
+            impossible[token] = True
+            impossible[token, kept] = False
+    everything = logits.masked_fill(impossible, -torch.inf).log_softmax(-1)
     scores = {
         "log_probs": everything.gather(1, response[:, None])[:, 0],
         "entropy": -(everything.exp() * everything.clamp(min=-1e4)).sum(-1),

@@ -73,6 +73,22 @@ def random_rows(seed, count=8, longest=12):
     return rows
 
 
+def with_sampling_masks(rows, seed=0, most=5):
+    """Most rows get lists of 1 to `most` ids, and some tokens none. Rows that share a position agree or do not."""
+    rng = np.random.default_rng(seed)
+
+    def kept(token, scored):
+        if rng.random() < 0.2:
+            return []
+        ids = [0, 1, 2] if rng.random() < 0.4 else rng.permutation(VOCABULARY)[: rng.integers(1, most + 1)].tolist()
+        return [*ids[1:], token] if scored and token not in ids else ids
+
+    def lists(row):
+        return list(map(kept, row["response"], row.get("mask") or [1] * len(row["response"])))
+
+    return [row | {"sampling_mask": lists(row)} if rng.random() < 0.8 else row for row in rows]
+
+
 forests = st.builds(random_rows, st.integers(0, 2**32), st.integers(0, 10), st.sampled_from([1, 4, 12, 40]))
 
 

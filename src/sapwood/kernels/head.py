@@ -14,11 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.linear import Weight, add_to_gradient
-from sapwood.kernels.products import add_product, product
+from sapwood.kernels.linear import Weight, add_to_gradient, gradient_of
+from sapwood.kernels.products import add_product, add_product_to_rows, product
 from sapwood.kernels.softmax import Shaping
 from sapwood.kernels.table import SOFTMAX
+from sapwood.kernels.truncation import Kept, TruncatedSoftmax
 from sapwood.kernels.upload import upload
+from sapwood.rollouts.sampling_mask import SamplingMask
 
 #: `log_probs` and whichever others are wanted, each [P].
 TargetScores = dict[str, Tensor]
@@ -29,6 +31,9 @@ _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 _LOGITS_PER_CHUNK = {"cpu": 1 << 25}
 # Each chunk reads and writes the weight's whole gradient. This has room for 2,048 positions of Qwen3's vocabulary.
 _LOGITS_PER_CHUNK_ELSEWHERE = 5 << 26
+# A chunk that keeps at most this share of the vocabulary multiplies by those rows of the weight alone. They and their
+# gradient are copied, so a larger share would cost much memory.
+_FEW_IDS = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,13 @@ class Targets:
     sources: np.ndarray  # [P] ascending: the position that predicts each
     ids: np.ndarray  # [P]
     temperature: np.ndarray  # [S]
+    #: For each of the last positions, the ids that it is normalised over. The others take the whole vocabulary.
+    kept: SamplingMask | None = None
+
+    @property
+    def first_truncated(self) -> int:
+        """The first position that has `kept` ids, or S if none has."""
+        return len(self.temperature) - (0 if self.kept is None else len(self.kept))
 
 
 def head_scores(
@@ -107,13 +119,24 @@ def head_loss(
     return _Attach.apply(torch.stack(values).sum(), gradients, *inputs), scores
 
 
-def _chunk_edges(hidden: Tensor, vocabulary: int, chunk_tokens: int | None) -> list[int]:
-    """Where the positions are cut, into even chunks of at most `chunk_tokens`."""
+def _chunk_edges(hidden: Tensor, vocabulary: int, chunk_tokens: int | None, first_truncated: int) -> list[int]:
+    """Where the positions are cut: at `first_truncated`, and each side into even chunks of `chunk_tokens` or less."""
     if not chunk_tokens:
         logits_per_chunk = _LOGITS_PER_CHUNK.get(hidden.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
         chunk_tokens = max(1, logits_per_chunk // vocabulary)
-    n_chunks = max(1, math.ceil(len(hidden) / chunk_tokens))
-    return np.linspace(0, len(hidden), n_chunks + 1).round().astype(int).tolist()
+    edges = [0]
+    for end in sorted({first_truncated or len(hidden), len(hidden)}):
+        n_chunks = max(1, math.ceil((end - edges[-1]) / chunk_tokens))
+        edges += np.linspace(edges[-1], end, n_chunks + 1)[1:].round().astype(int).tolist()
+    return edges
+
+
+def _kept(targets: Targets, rows: slice, part: slice, few: int, device: torch.device) -> Kept | None:
+    """The kept ids of the positions `rows`, whose targets are `part`. None for the whole vocabulary."""
+    if targets.kept is None or rows.start < targets.first_truncated:
+        return None
+    lists = targets.kept.take(np.arange(rows.start, rows.stop) - targets.first_truncated)
+    return Kept.of(lists, targets.sources[part] - rows.start, targets.ids[part], few, device)
 
 
 @torch.no_grad()
@@ -133,7 +156,8 @@ def _run_chunks(
     wide = torch.promote_types(dtype, torch.float32)
     weight = head.factor(dtype)
     vocabulary = hidden.shape[1] if weight is None else len(weight)
-    edges = _chunk_edges(hidden, vocabulary, chunk_tokens)
+    few_ids = 0 if weight is None else int(_FEW_IDS * vocabulary)
+    edges = _chunk_edges(hidden, vocabulary, chunk_tokens, targets.first_truncated)
     target_edges = np.searchsorted(targets.sources, edges).tolist()
     sources, ids, temperature = (upload(x, device) for x in (targets.sources, targets.ids, targets.temperature))
     has_temperature = (targets.temperature != 1).any()
@@ -148,33 +172,49 @@ def _run_chunks(
         d_bias = torch.zeros_like(head.shaping.bias, dtype=wide)
 
     # One buffer serves every chunk, as fresh pages are dear.
-    buffer = hidden.new_empty(int(np.diff(edges).max()), vocabulary, dtype=dtype)
+    buffer = hidden.new_empty(int(np.diff(edges).max()) * vocabulary, dtype=dtype)
     parts = []
     with torch.autocast(device.type, enabled=False):
         for chunk in range(len(edges) - 1):
             rows = slice(edges[chunk], edges[chunk + 1])
             part = slice(target_edges[chunk], target_edges[chunk + 1])
+            kept = _kept(targets, rows, part, few_ids, device)
+            computed = None if kept is None else kept.computed
+            factor = weight if weight is None or computed is None else weight.index_select(0, computed)
+            width = vocabulary if computed is None else len(computed)
             states = hidden[rows].to(dtype)
-            raw = buffer[: len(states)]
-            raw = raw.copy_(states) if weight is None else product(states, weight.T, out=raw)
+            raw = buffer[: len(states) * width].view(len(states), width)
+            raw = raw.copy_(states) if factor is None else product(states, factor.T, out=raw)
             chunk_temperature = temperature[rows] if has_temperature else None
-            softmax = SOFTMAX(raw, head.shaping, chunk_temperature, sources[part] - rows.start, ids[part], wanted)
+            arguments = raw, head.shaping, chunk_temperature, sources[part] - rows.start
+            if kept is None:
+                softmax = SOFTMAX(*arguments, ids[part], wanted)
+            else:
+                softmax = TruncatedSoftmax(*arguments, kept, wanted)
             parts.append(softmax.scores)
             if upstream is None:
                 continue
 
             d_raw = softmax.gradient(*upstream(part, softmax.scores))
             if d_bias is not None:
-                d_bias += d_raw.sum(0, dtype=wide)
+                d_bias[slice(None) if computed is None else computed] += d_raw.sum(0, dtype=wide)
             d_raw = d_raw if d_raw.dtype == dtype else raw.copy_(d_raw)
             if d_hidden is not None:
-                d_hidden[rows] = d_raw if weight is None else product(d_raw, weight)
-            if d_weight is not None:
-                add_product(d_weight, d_raw.T, states)
-            elif head.weight is not None and needs_weight:
-                add_to_gradient(head.weight, d_raw.T, states)
+                d_hidden[rows] = d_raw if factor is None else product(d_raw, factor)
+            if head.weight is not None and needs_weight:
+                _add_weight_gradient(head.weight, d_weight, computed, d_raw.T, states)
     scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return scores, (d_hidden, d_weight, d_bias)
+
+
+def _add_weight_gradient(weight: Tensor, total: Tensor | None, rows: Tensor | None, a: Tensor, b: Tensor) -> None:
+    """Adds `a @ b` to `total`, or else to `weight.grad`: to these `rows` of it, or to all."""
+    if rows is not None:
+        add_product_to_rows(gradient_of(weight) if total is None else total, rows, a, b)
+    elif total is None:
+        add_to_gradient(weight, a, b)
+    else:
+        add_product(total, a, b)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -33,6 +33,13 @@ def add_to_gradient(parameter: Tensor, a: Tensor, b: Tensor) -> None:
         add_product(parameter.grad, a, b)
 
 
+def gradient_of(parameter: Tensor) -> Tensor:
+    """`parameter.grad`, to add to. It starts as zeros."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(weight.factor.dtype)
     return _Linear.apply(rows, weight.parameter, bias, weight).view(*x.shape[:-1], len(weight.factor))
@@ -69,7 +76,5 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[None, None, None]:
         ids, table, padding_id = ctx.given
         d_y = d_y.reshape(len(ids), -1)
-        if table.grad is None:
-            table.grad = torch.zeros_like(table)
-        table.grad.index_add_(0, ids, d_y if padding_id is None else d_y * (ids != padding_id)[:, None])
+        gradient_of(table).index_add_(0, ids, d_y if padding_id is None else d_y * (ids != padding_id)[:, None])
         return None, None, None

@@ -110,7 +110,7 @@ class Learner:
     def score(self, batch: Rollouts, entropy: bool = False, *, sum_pi_squared: bool = False) -> Scores:
         """The current log-probs of the responses, and their values if there is a value head. No gradient is taken.
 
-        - `batch`: This rank's rows. Each is scored at its own `temperature`.
+        - `batch`: This rank's rows. Each is scored at its own `temperature`, and over its `sampling_mask`.
         - `entropy`: Also gives the entropy of each token's distribution.
         - `sum_pi_squared`: Also gives the sum of its squared probabilities, for `advantages.token_baseline`.
 

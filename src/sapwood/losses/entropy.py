@@ -10,7 +10,7 @@ from sapwood.losses.tokens import Tokens
 
 @dataclass(frozen=True, kw_only=True)
 class Entropy(Term):
-    """The policy's entropy, over the whole vocabulary and at the row's temperature.
+    """The policy's entropy at the row's temperature, over its `sampling_mask` or else the whole vocabulary.
 
     Subtract it to reward exploration: `PPO() - 0.01 * Entropy()`.
     """

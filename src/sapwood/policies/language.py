@@ -24,6 +24,7 @@ from sapwood.models.swaps import Swaps
 from sapwood.models.traits import HeadForm, Traits
 from sapwood.plan import Pass, plan_passes
 from sapwood.policies.base import Policy, weights_under
+from sapwood.policies.truncation import check_kept_ids
 from sapwood.policies.value_head import VALUE_HEAD_FILE
 from sapwood.rollouts import Rollouts
 
@@ -83,6 +84,7 @@ class LanguagePolicy(Policy):
         if vocabulary_size(self.model) != self.vocabulary:
             raise ValueError("The model's vocabulary was resized after `load_policy`. Resize it first.")
         self.media.check(batch)
+        check_kept_ids(batch, range(self._traits.head.vocabulary))
         # Some models' placeholders lie beyond their embeddings.
         unembedded = [token for token in self.media.tokens.values() if token >= self.vocabulary]
         rows = zip(batch.column("prompt"), batch.column("response"), batch.split(batch.mask), strict=True)

@@ -17,7 +17,9 @@ from sapwood.kernels.head import Targets, TargetScores, head_loss, head_scores
 from sapwood.kernels.upload import upload
 from sapwood.models.features import Features
 from sapwood.plan import Pass
+from sapwood.policies.truncation import list_numbers, scored_lists
 from sapwood.rollouts import Rollouts
+from sapwood.rollouts.sampling_mask import SamplingMask
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Request:
     ids: np.ndarray  # [N] the batch's scored tokens
     temperature: np.ndarray  # [N]
     outputs: Collection[str]  # of `log_probs`, `entropy`, `sum_pi_squared` and `new_values`
+    kept: SamplingMask | None = None  # the ids that each of the N is normalised over, if any has a `sampling_mask`
     #: `Objective.value`: what the tokens at some of the N places add to the loss, given their outputs.
     loss: Callable[[np.ndarray, Mapping[str, Tensor]], Tensor] | None = None
     loss_scale: float = 1.0
@@ -40,7 +43,7 @@ class Request:
     def over(cls, batch: Rollouts, outputs: Collection[str], **settings: Any) -> Request:
         ids = np.concatenate([np.zeros(0, np.int64), *batch.column("response")])[batch.mask]
         temperature = np.array(batch.column("temperature", 1.0))[batch.scored_rows]
-        return cls(batch, ids, temperature, outputs, **settings)
+        return cls(batch, ids, temperature, outputs, scored_lists(batch), **settings)
 
 
 @dataclass(frozen=True)
@@ -108,14 +111,23 @@ def _through_head(
 
 
 def _targets(features: Features, places: np.ndarray, request: Request) -> tuple[np.ndarray, np.ndarray, Targets]:
-    """The head computes each distinct (position, temperature) once, and takes its targets in that order.
+    """The head computes each distinct (position, temperature, kept ids) once, and takes its targets in that order.
 
-    Returns the [P] order of the targets, the position of each distinct pair, and the targets.
+    Returns the [P] order of the targets, the position of each distinct triple, and the targets.
     """
     temperature = request.temperature[places]
-    order = np.lexsort((temperature, features.sources))
-    sources, temperature = features.sources[order], temperature[order]
-    differs = (sources[1:] != sources[:-1]) | (temperature[1:] != temperature[:-1])
+    keys = [temperature, features.sources]  # the last one sorts first
+    if request.kept is not None:
+        numbers = list_numbers(request.kept, places, features.sources)
+        keys = [numbers, *keys, numbers > 0]
+    order = np.lexsort(keys)
+    differs = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
     is_first = np.append(True, differs)
+    firsts = order[is_first]
+
+    kept = None
+    if request.kept is not None:
+        lists = request.kept.take(places[firsts[numbers[firsts] > 0]])
+        kept = SamplingMask.of(lists.ids - features.first_id, lists.sizes)
     ids = request.ids[places[order]] - features.first_id
-    return order, sources[is_first], Targets(is_first.cumsum() - 1, ids, temperature[is_first])
+    return order, features.sources[firsts], Targets(is_first.cumsum() - 1, ids, temperature[firsts], kept)

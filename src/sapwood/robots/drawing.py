@@ -8,11 +8,13 @@ from torch import Tensor
 from sapwood.errors import RowError
 from sapwood.policies.actions import ActionTokens
 from sapwood.policies.base import DrawTokens
+from sapwood.policies.truncation import check_kept_ids
 from sapwood.rollouts import Rollouts
 
 
 def check_action_ids(batch: Rollouts, actions: ActionTokens) -> None:
     """With parallel decoding no other token has a probability. Masked ones are never read, so they may be anything."""
+    check_kept_ids(batch, actions.ids)
     ids = np.concatenate([np.zeros(0, np.int64), *batch.column("response")])[batch.mask]
     if (outside := (ids < actions.ids.start) | (ids >= actions.ids.stop)).any():
         raise RowError(

@@ -19,6 +19,7 @@ from sapwood.models.prefix import Prefix
 from sapwood.plan import Pass, plan_passes
 from sapwood.policies.actions import ActionTokens
 from sapwood.policies.base import DrawTokens, Policy, weights_under
+from sapwood.policies.truncation import check_kept_ids
 from sapwood.robots.drawing import check_action_ids, draw_chunks, responses
 from sapwood.rollouts import Rollouts
 
@@ -68,6 +69,7 @@ class ModulePolicy(Policy):
             logits = self._chunk_logits(batch, work.rows, length)
         else:
             logits = self._call(batch, work.rows, ids)[:, -length - 1 : -1]
+            check_kept_ids(batch, range(logits.shape[-1]), work.rows)
             if (outside := ids[:, -length:] >= logits.shape[-1]).any():
                 raise RowError(
                     "Row ",

@@ -37,6 +37,14 @@ class SamplingMask:
         """[T] the length of each list."""
         return np.diff(self.offsets)
 
+    def take(self, tokens: np.ndarray) -> SamplingMask:
+        """The lists of these tokens, in this order."""
+        starts = self.offsets[tokens]
+        sizes = self.offsets[tokens + 1] - starts
+        new_starts = np.cumsum(sizes) - sizes
+        places = np.arange(sizes.sum()) + np.repeat(starts - new_starts, sizes)
+        return SamplingMask.of(self.ids[places], sizes)
+
     def tolist(self) -> list[list[int]]:
         ids = self.ids.tolist()
         return [ids[start:end] for start, end in pairwise(self.offsets.tolist())]

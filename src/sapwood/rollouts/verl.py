@@ -25,7 +25,7 @@ COLUMNS = {
     "old_entropy": ("entropys",),
     "sum_pi_squared": ("sum_pi_squared",),
 }
-_ROW_COLUMNS = {"group": "uid", "reward_baseline": "reward_baselines"}
+_ROW_COLUMNS = {"group": "uid", "reward_baseline": "reward_baselines", "sampling_mask": "sampling_mask"}
 
 _UNSUPPORTED_MEDIA = ("image_bound", "tgt_sizes", "audio_bounds", "input_features", "feature_attention_mask")
 _BOOKKEEPING = ("images_seqlens",)  # verl counts FLOPs with it, and no model reads it
