@@ -16,9 +16,12 @@ import sapwood as sw
 from sapwood.checks import cluster as selfcheck
 from sapwood.distributed import gathered, rank, unsharded, world_size
 from sapwood.distributed.access import is_sharded, local
+from sapwood.models.sources import Source, read_model
+from sapwood.parallel import deferred
 from tests.support.models import random_rows, reference_result, relative_error, tiny_model
 from tests.support.parallel import Program, adamw, assert_as_one_process, own, weights
 from tests.support.ranks import on_ranks
+from tests.support.vision import tiny_vlm
 
 ROWS, SFT = random_rows(4, 8), sw.losses.SFT()
 PROMPTS = [[1, 5, 6], [7], [1, 5, 9, 9]]
@@ -171,3 +174,24 @@ def with_averaged_gradients(folder):
 
 def test_the_selfcheck_notices_a_wrong_gradient(tmp_path):
     assert on_ranks(2, with_averaged_gradients, tmp_path) == [False, False]
+
+
+@pytest.mark.parametrize("make", [partial(tiny_model, "gemma2"), partial(tiny_vlm, "llava")])
+def test_reading_matrices_as_stored_changes_no_value(tmp_path, make):
+    model = make().bfloat16()
+    wide = [p for p in model.parameters() if p.ndim > 1][-2]
+    wide.data = torch.randn(wide.shape)  # bf16 cannot hold these
+    model.save_pretrained(tmp_path)
+    want, got = (read_model(Source(str(tmp_path)), torch.float32, as_stored) for as_stored in (False, True))
+    assert type(got) is type(want)
+    assert {p.dtype for p in got.parameters() if p.ndim > 1} == {torch.bfloat16, torch.float32}
+    torch.testing.assert_close(dict(got.named_buffers()), dict(want.named_buffers()), rtol=0, atol=0)
+    torch.testing.assert_close(got.float().state_dict(), want.state_dict(), rtol=0, atol=0)
+
+
+def test_layers_that_do_not_fit_are_streamed_with_a_warning(monkeypatch, caplog):
+    model = tiny_model()
+    monkeypatch.setattr(deferred, "free_bytes", lambda device: 0)
+    loader = deferred._LayerLoader("Tiny", list(model.model.layers), torch.device("cuda"))
+    assert not loader._layers_fit() and not loader._layers_fit()
+    assert caplog.text.count("The layers of this Tiny") == 1
