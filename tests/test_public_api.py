@@ -15,7 +15,7 @@ from sapwood.cli import app
 from sapwood.config import Config
 
 MODULES = ["advantages", "correction", "distributed", "functional", "integrations.verl", "losses", "rewards", "robots"]
-MODULES += ["tasks", "training"]
+MODULES += ["sampling", "tasks", "training"]
 # These classes' other members serve sapwood's own packages.
 MEMBERS = {
     "Rollouts": "from_rows from_verl from_trajectories load save concat to_rows with_columns select",

@@ -1,6 +1,5 @@
 """Rows with a `sampling_mask`, through the learner."""
 
-
 import peft
 import pytest
 import torch

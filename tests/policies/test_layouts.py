@@ -5,7 +5,7 @@ import torch
 
 import sapwood as sw
 from sapwood.models import comparisons
-from sapwood.sampling import decoders
+from sapwood.sampling import cohorts
 from tests.support.models import assert_matches_reference, random_rows, tiny_model
 
 BATCH = sw.Rollouts.from_rows(random_rows(3, 10, 20))
@@ -68,7 +68,7 @@ def test_a_cache_that_rounds_as_tf32_does_is_used():
 
 
 def test_a_wrong_cache_is_not_used_and_the_user_is_told_once(caplog):
-    decoders._warn_of_no_cache.cache_clear()
+    cohorts._warn_of_no_cache.cache_clear()
     policy = sw.load_policy(with_other_rounding_in_one_token_calls(lfm2(), 2e-3), precision="fp32")
     for seed in range(2):
         batch = sw.sample(policy, [[1, 5, 6]], n=2, max_new_tokens=4, seed=seed)

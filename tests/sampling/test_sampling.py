@@ -61,8 +61,8 @@ def test_a_checkpoints_generation_settings_never_apply(layout):
     batch = sw.sample(policy, [[0]], n=20, max_new_tokens=3, seed=0)
     drawn = zip(batch.flat("response"), batch.flat("rollout_log_probs").round(4), strict=True)
     assert set(drawn) == {(0, -0.6931), (1, -1.204), (2, -1.6094)}
-    with pytest.raises(TypeError, match="top_p"):
-        sw.sample(policy, [[0]], max_new_tokens=1, top_p=0.75)
+    with pytest.raises(TypeError, match="min_p"):
+        sw.sample(policy, [[0]], max_new_tokens=1, min_p=0.75)
 
 
 def test_sampled_ids_are_never_encoded_again():

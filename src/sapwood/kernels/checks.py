@@ -39,7 +39,7 @@ def attention(
 
     (heads, width), key_shape, value_shape = shapes
     has_window, has_soft_cap, has_sinks = options
-    normal = _normal(dtype)
+    normal = random_normal(dtype)
     inputs = {
         "query": normal(size - held, heads, width),
         "key": normal(size, *key_shape),
@@ -65,7 +65,7 @@ def softmax(
     bias_dtype: torch.dtype | None,
     has_soft_cap: bool,
 ) -> None:
-    normal = _normal(dtype)
+    normal = random_normal(dtype)
     raw = 8 * normal(4, vocabulary)
     raw[0, 1:-1:2] = -torch.inf
     bias = None if bias_dtype is None else normal(vocabulary).to(bias_dtype)
@@ -85,7 +85,7 @@ def softmax(
     got = run(kernel, buffer[:, :vocabulary].copy_(raw), torch.float32)
     want = run(portable, raw.double(), torch.float64)
     for name in want:
-        _compare(name, got[name], want[name], TOLERANCE[dtype if name == "gradient" else torch.float32])
+        compare(name, got[name], want[name], TOLERANCE[dtype if name == "gradient" else torch.float32])
 
 
 def product(
@@ -94,7 +94,7 @@ def product(
     for a, b in _factors(dtype):
         got = kernel(a.to(device), b.to(device), torch.empty(len(a), b.shape[1], dtype=result_dtype, device=device))
         want = portable(a.double(), b.double(), torch.empty(got.shape, dtype=torch.float64, device="cpu"))
-        _compare("output", got, want, TOLERANCE[result_dtype])
+        compare("output", got, want, TOLERANCE[result_dtype])
 
 
 def add_product(
@@ -106,11 +106,11 @@ def add_product(
     rounded: bool,  # whether the product is rounded to the factors' dtype before it is added
 ) -> None:
     for a, b in _factors(dtype):
-        total = _normal(total_dtype, seed=1)(len(a), b.shape[1])
+        total = random_normal(total_dtype, seed=1)(len(a), b.shape[1])
         got, want = total.to(device, copy=True), total.double()
         kernel(got, a.to(device), b.to(device))
         portable(want, a.double(), b.double())
-        _compare("sum", got, want, TOLERANCE[dtype if rounded else total_dtype])
+        compare("sum", got, want, TOLERANCE[dtype if rounded else total_dtype])
 
 
 def rms_norm(
@@ -122,13 +122,13 @@ def rms_norm(
     result_dtype: torch.dtype,
     width: int,
 ) -> None:
-    inputs = {"x": _normal(x_dtype)(_ROWS, width), "weight": 1 + _normal(weight_dtype)(width)}
+    inputs = {"x": random_normal(x_dtype)(_ROWS, width), "weight": 1 + random_normal(weight_dtype)(width)}
     fast = partial(kernel, epsilon=0.1, dtype=result_dtype)
     _compare_with_gradients(fast, partial(portable, epsilon=0.1, dtype=torch.float64), inputs, device)
 
 
 def swiglu(kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype, width: int) -> None:
-    gates, ups = 3 * _normal(dtype)(2, 3, width)
+    gates, ups = 3 * random_normal(dtype)(2, 3, width)
     _compare_with_gradients(kernel, portable, {"gates": gates, "ups": ups}, device)
 
 
@@ -140,14 +140,16 @@ def rotate(
     cos_dtype: torch.dtype,
     shape: tuple[int, int],  # (heads, width)
 ) -> None:
-    cos, sin = _normal(cos_dtype)(2, _ROWS, shape[1])
+    cos, sin = random_normal(cos_dtype)(2, _ROWS, shape[1])
     fast = partial(kernel, cos=cos.to(device), sin=sin.to(device))
-    _compare_with_gradients(fast, partial(portable, cos=cos, sin=sin), {"x": _normal(dtype)(_ROWS, *shape)}, device)
+    _compare_with_gradients(
+        fast, partial(portable, cos=cos, sin=sin), {"x": random_normal(dtype)(_ROWS, *shape)}, device
+    )
 
 
 def _factors(dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
     """Laid out as in a linear layer's output, its input's gradient and its weight's gradient."""
-    normal = _normal(dtype)
+    normal = random_normal(dtype)
     rows, inner, columns = 75, 51, 100
     return [
         (normal(rows, inner), normal(columns, inner).T),
@@ -162,23 +164,23 @@ def _compare_with_gradients(
     fast_inputs = {name: x.to(device, copy=True).requires_grad_() for name, x in inputs.items()}
     plain_inputs = {name: x.double().requires_grad_() for name, x in inputs.items()}
     got, want = kernel(**fast_inputs), portable(**plain_inputs)
-    _compare("output", got, want, TOLERANCE[got.dtype])
+    compare("output", got, want, TOLERANCE[got.dtype])
 
-    d_output = _normal(got.dtype, seed=1)(got.shape)
+    d_output = random_normal(got.dtype, seed=1)(got.shape)
     # Handing `backward` a gradient would make torch import sympy, which takes longer than all the checks.
     (got * d_output.to(device)).sum().backward()
     (want * d_output).sum().backward()
     for name, x in fast_inputs.items():
         # A sink's gradient is one sum of terms of both signs, whose errors do not cancel as they do.
         tolerance = 8 * TOLERANCE[got.dtype] if name == "sinks" else TOLERANCE[x.dtype]
-        _compare(f"gradient of `{name}`", cast(Tensor, x.grad), cast(Tensor, plain_inputs[name].grad), tolerance)
+        compare(f"gradient of `{name}`", cast(Tensor, x.grad), cast(Tensor, plain_inputs[name].grad), tolerance)
 
 
-def _normal(dtype: torch.dtype, seed: int = 0) -> Callable[..., Tensor]:
+def random_normal(dtype: torch.dtype, seed: int = 0) -> Callable[..., Tensor]:
     return partial(torch.randn, generator=torch.Generator("cpu").manual_seed(seed), dtype=dtype, device="cpu")
 
 
-def _compare(name: str, got: Tensor, want: Tensor, tolerance: float) -> None:
+def compare(name: str, got: Tensor, want: Tensor, tolerance: float) -> None:
     error = float((got.detach().cpu().double() - want.detach()).norm())
     size = float(want.detach().norm())
     if not error <= tolerance * size + 1e-6:  # so that NaN fails

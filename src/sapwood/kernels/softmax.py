@@ -14,6 +14,11 @@ class Shaping:
     scale: float = 1.0
     soft_cap: float | None = None
 
+    @property
+    def acts(self) -> bool:
+        """Whether the logits differ from the raw product."""
+        return self.bias is not None or self.scale != 1 or self.soft_cap is not None
+
     def apply(self, raw: Tensor) -> tuple[Tensor, Tensor | None]:
         """The logits, which may overwrite `raw`, and the soft cap's slope."""
         logits = raw.to(torch.promote_types(raw.dtype, torch.float32))

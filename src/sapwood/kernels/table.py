@@ -1,10 +1,10 @@
 """Every operation that has a fast kernel: its name, its portable code, its first-use check, and its kernels."""
 
-from sapwood.kernels import checks
+from sapwood.kernels import checks, decoding_checks
 from sapwood.kernels.cpu import entries as cpu
 from sapwood.kernels.dispatch import Operation
 from sapwood.kernels.gpu import entries as gpu
-from sapwood.kernels.portable import attention, layers, products, softmax
+from sapwood.kernels.portable import attention, decoding, layers, products, softmax
 
 ATTENTION = Operation("attention", attention.portable_attention, checks.attention, cpu.ATTENTION, gpu.ATTENTION)
 SOFTMAX = Operation("softmax", softmax.Softmax, checks.softmax, cpu.SOFTMAX, gpu.SOFTMAX)
@@ -13,3 +13,11 @@ ADD_PRODUCT = Operation("add_product", products.add_product, checks.add_product,
 RMS_NORM = Operation("rms_norm", layers.rms_norm, checks.rms_norm, cpu.RMS_NORM, gpu.RMS_NORM)
 SWIGLU = Operation("swiglu", layers.swiglu, checks.swiglu, cpu.SWIGLU, gpu.SWIGLU)
 ROTATE = Operation("rotate", layers.rotate, checks.rotate, cpu.ROTATE, gpu.ROTATE)
+
+# The sampler's. The first two prepare weights, and return the function that uses them.
+FROZEN_LINEAR = Operation("frozen_linear", decoding.frozen_linear, decoding_checks.frozen_linear, cpu.FROZEN_LINEAR)
+DENSE_DECODER = Operation("dense_decoder", decoding.dense_decoder, decoding_checks.dense_decoder, cpu.DENSE_DECODER)
+PAGED_ATTENTION = Operation(
+    "paged_attention", decoding.paged_attention, decoding_checks.paged_attention, cpu.PAGED_ATTENTION
+)
+DRAW = Operation("draw", decoding.draw, decoding_checks.draw, cpu.DRAW)

@@ -102,7 +102,7 @@ class FusedLayers:
         return Weight(parameter, self._copies[parameter, dtype], is_plain)
 
     def _linear(self, module: nn.Linear, x: Tensor) -> Tensor:
-        dtype = _product_dtype(x, module.weight)
+        dtype = product_dtype(x, module.weight)
         if dtype is None:
             return nn.Linear.forward(module, x)
         return linear(x, self._weight(module.weight, dtype), module.bias)
@@ -117,13 +117,13 @@ class FusedLayers:
         dtype = None
         if module in self._norms_before_products:
             # Each product would otherwise round the result to its own dtype, in a copy of its own.
-            dtype = _product_dtype(hidden_states, module.weight)
+            dtype = product_dtype(hidden_states, module.weight)
         output = layers.rms_norm(hidden_states, module.weight, module.variance_epsilon, dtype or hidden_states.dtype)
         return type(module).forward(module, hidden_states) if output is None else output
 
     def _mlp(self, module: Any, x: Tensor) -> Tensor:
         output = None
-        if dtype := _product_dtype(x, module.gate_proj.weight):
+        if dtype := product_dtype(x, module.gate_proj.weight):
             parts = module.gate_proj, module.up_proj, module.down_proj
             output = layers.gated_mlp(x, *(self._weight(part.weight, dtype) for part in parts))
         return type(module).forward(module, x) if output is None else output
@@ -163,7 +163,7 @@ def _rounds_experts(device_type: str) -> bool:
     return device_type == "cuda"
 
 
-def _product_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
+def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     """What torch's own linear layer would multiply in. None leaves an unusual case to it."""
     if type(weight) is not nn.Parameter or not x.numel() or weight.dtype == torch.float64:
         return None

@@ -30,9 +30,13 @@ def is_llama_mlp(module: nn.Module) -> bool:
     return same_code(type(module).forward, llama.LlamaMLP.forward)
 
 
+def is_swiglu(module: Any) -> bool:
+    return is_llama_mlp(module) and type(module.act_fn) in _SILU
+
+
 def is_bare_swiglu(module: Any) -> bool:
     """Whether it is Llama's MLP with nothing added inside, so that one kernel can take its place."""
-    if not is_llama_mlp(module) or type(module.act_fn) not in _SILU or has_hooks(module.act_fn):
+    if not is_swiglu(module) or has_hooks(module.act_fn):
         return False
     parts = module.gate_proj, module.up_proj, module.down_proj
     return all(type(part) is nn.Linear and part.bias is None and not has_hooks(part) for part in parts)

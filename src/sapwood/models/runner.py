@@ -96,11 +96,12 @@ class Runner:
         hidden = self.compute(work, batch, attend, work.read()).hidden
         return Prefix(attend.take_states() | {"hidden": hidden}, prefix)
 
-    def head(self) -> Head:
+    def head(self, prepared: bool = True) -> Head:
+        """Unless it is `prepared`, its weight is not rounded yet."""
         if self.traits.head.path != "fused":
             return Head()
         head = fused_head(self.model.get_output_embeddings(), self.traits.head, self._dtype)
-        return head if self._fused is None else self._fused.head(head)
+        return head if self._fused is None or not prepared else self._fused.head(head)
 
     def logits(self, output: Output, read: np.ndarray, head: Head | None = None) -> Tensor:
         """[read, V] without gradient."""

@@ -35,6 +35,23 @@ if TYPE_CHECKING:
 DrawTokens = Callable[[Tensor, np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
 
 
+class Kept:
+    """Holds one thing or none. A copy of it holds none."""
+
+    def __init__(self) -> None:
+        self._thing: Any = None
+
+    def put(self, thing: Any) -> None:
+        self._thing = thing
+
+    def take(self) -> Any:
+        thing, self._thing = self._thing, None
+        return thing
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()
+
+
 class Policy(nn.Module):
     """A model, with its precision and layout. `load_policy` makes one.
 
@@ -70,6 +87,8 @@ class Policy(nn.Module):
         self.processor = processor
         self.value_head = value_head
         self.activation_checkpointing = activation_checkpointing
+        #: What the sampler keeps from one call for the next. Any other use of the model frees it.
+        self.kept = Kept()
 
     # What each kind of policy provides.
 
@@ -206,6 +225,7 @@ class Policy(nn.Module):
     def running(self) -> Iterator[Swaps]:
         """Sets the model up for sapwood's passes, backward ones included, and leaves it as it was found."""
         with running(self.model, self.device) as swaps:
+            self.kept.take()
             self._set_up(swaps)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 checkpoint_blocks(self.model, swaps)

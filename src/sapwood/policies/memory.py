@@ -29,6 +29,7 @@ _FP32_BYTES = 4
 
 
 def default_max_tokens(policy: Policy) -> int:
+    policy.kept.take()  # its memory will be free for each update
     return tokens_that_fit(policy, free_bytes(policy.device)) if policy.device.type == "cuda" else _CPU_TOKENS
 
 

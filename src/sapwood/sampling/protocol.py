@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -31,13 +33,21 @@ class Sampler(Protocol):
         """`n` rows a prompt, in order, with `prompt`, `response`, `truncated` and `rollout_log_probs`."""
 
 
-class OwnSampler:
-    """Samples from the learner's very weights."""
+@runtime_checkable
+class ConcurrentSampler(Sampler, Protocol):
+    """A sampler that works in the background, on any number of requests at once. sapwood's own samplers are such.
 
-    def update_weights(self, learner: Learner) -> None:
-        self._policy = learner.policy
+    Only `update_weights` and `collecting` may make collective calls. The others may be called from any thread.
+    """
 
-    def sample(self, prompts: Sequence[Sequence[int]], **settings: Any) -> Rollouts:
-        from sapwood.sampling.builtin import sample
+    def collecting(self) -> AbstractContextManager[None]:
+        """Every rank enters it around its requests. Inside, the sampler may use the memory that an update needs."""
 
-        return sample(self._policy, prompts, **settings)
+    def submit(self, prompts: Sequence[Sequence[int]], **settings: Any) -> Future[Rollouts]:
+        """Starts what `sample` does, and returns at once. It takes the keywords of `sapwood.sample`.
+
+        Cancelling the future ends its rows.
+        """
+
+    def close(self) -> None:
+        """Ends all requests, and frees what the sampler holds."""

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from sapwood.config.project import Project
-from sapwood.distributed import all_gather, gathered
+from sapwood.distributed import all_gather
 from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
-from sapwood.sampling.protocol import OwnSampler, Sampler
+from sapwood.sampling.background import BuiltinSampler
+from sapwood.sampling.protocol import Sampler
 
 
 class RunSampler:
@@ -16,14 +17,14 @@ class RunSampler:
 
     def __init__(self, name: Any, project: Project) -> None:
         self._is_built_in = not name
-        sampler = project.load(name or OwnSampler, "sampling.sampler")
+        sampler = project.load(name or BuiltinSampler, "sampling.sampler")
         if isinstance(sampler, type):
             sampler = sampler()
         if not isinstance(sampler, Sampler):
             raise ValueError(
                 f"`sampling.sampler` must have the methods `sample` and `update_weights`; {sampler!r} lacks one."
             )
-        self._sampler = sampler
+        self._sampler: Any = sampler
         self._policy_version: int | None = None
 
     def update_weights(self, learner: Learner, steps_done: int) -> None:
@@ -35,7 +36,7 @@ class RunSampler:
     def sampling(self, learner: Learner) -> Iterator[Callable[..., Rollouts]]:
         """Gives a `sample` that each rank may call as often as it likes. Every rank must enter."""
         if self._is_built_in:
-            with gathered(learner.policy):
+            with self._sampler.collecting():
                 yield self._sampler.sample
             return
         # A user's sampler is promised that every rank makes every call, so it may hold collective calls itself.

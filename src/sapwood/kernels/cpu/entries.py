@@ -7,11 +7,12 @@ None of them is a whole number of vectors.
 import torch
 from torch import Tensor
 
-from sapwood.kernels.cpu import layers, products
+from sapwood.kernels.cpu import decoding, layers, products
 from sapwood.kernels.cpu.attention import cpu_attention, kernel_dtype
 from sapwood.kernels.cpu.library import takes
 from sapwood.kernels.cpu.softmax import CpuSoftmax
 from sapwood.kernels.dispatch import Function, Kernel, Variant
+from sapwood.kernels.pages import Pages, Spans
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask
@@ -75,6 +76,18 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Variant | None:
     return (x.dtype, cos.dtype, (3, _WIDTH)) if takes(x, cos) else None
 
 
+def _frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Variant | None:
+    return (dtype, weight.dtype) if dtype in (torch.float32, torch.bfloat16) and takes(weight) else None
+
+
+def _paged_attention(query: Tensor, pages: Pages, spans: Spans, settings: AttentionSettings) -> Variant | None:
+    return (pages.keys.dtype, _HEAD_SHAPES, settings.options()) if takes(query, *pages) else None
+
+
+def _by_dtype(x: Tensor, *others: object) -> Variant | None:
+    return (x.dtype,) if takes(x) else None
+
+
 ATTENTION = Kernel(_attention, lambda *_: cpu_attention)
 SOFTMAX = Kernel(_softmax, lambda *_: CpuSoftmax)
 PRODUCT = Kernel(_product, lambda *_: products.product)
@@ -82,3 +95,7 @@ ADD_PRODUCT = Kernel(_add_product, _load_add_product)
 RMS_NORM = Kernel(_rms_norm, _load_rms_norm)
 SWIGLU = Kernel(_swiglu, lambda *_: layers.swiglu)
 ROTATE = Kernel(_rotate, lambda *_: layers.rotate)
+FROZEN_LINEAR = Kernel(_frozen_linear, lambda *_: decoding.PackedLinear)
+DENSE_DECODER = Kernel(_by_dtype, lambda *_: decoding.DenseDecoder)
+PAGED_ATTENTION = Kernel(_paged_attention, lambda *_: decoding.paged_attention)
+DRAW = Kernel(_by_dtype, lambda *_: decoding.draw)

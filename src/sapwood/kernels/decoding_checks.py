@@ -1,0 +1,90 @@
+"""The first-use checks of the sampler's kernels. They are called as those in `checks` are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.checks import TOLERANCE, compare, random_normal
+from sapwood.kernels.dense import DenseLayer, DenseShape
+from sapwood.kernels.dispatch import Function
+from sapwood.kernels.pages import PAGE, Pages, Spans
+from sapwood.kernels.portable.attention import AttentionSettings
+
+_PAGES = 12
+
+
+def _spans() -> Spans:
+    """One more token of a long row, a run of tokens that shares its first pages, and a row's start."""
+    pages = [[3, 0, 7, 9, 1, 11], [3, 0, 4, 5], [8]]
+    return Spans.of([1, 21, 3], [5 * PAGE + 3, 3 * PAGE + 7, 3], [np.array(own) for own in pages])
+
+
+def _pages(dtype: torch.dtype, heads: int, width: int, value_width: int) -> Pages:
+    normal = random_normal(dtype, seed=2)
+    return Pages(normal(_PAGES, heads, width, PAGE), normal(_PAGES, heads, PAGE, value_width))
+
+
+def _moved(pages: Pages, to: torch.device | torch.dtype) -> Pages:
+    return Pages(*(x.to(to, copy=True) for x in pages))
+
+
+def frozen_linear(
+    kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype
+) -> None:
+    x, weight, bias = random_normal(dtype)(29, 51), *map(random_normal(weight_dtype, seed=1), [(75, 51), (75,)])
+    got = kernel(weight.to(device), bias.to(device), dtype)(x.to(device))
+    compare("output", got, portable(weight, bias, torch.float64)(x), TOLERANCE[dtype])
+
+
+def paged_attention(
+    kernel: Function,
+    portable: Function,
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: Sequence[Sequence[int]],  # (heads, width) of the queries, keys and values
+    options: tuple[bool, bool, bool],
+) -> None:
+    (heads, width), (key_heads, _), (_, value_width) = shapes
+    has_window, has_soft_cap, has_sinks = options
+    spans, pages = _spans(), _pages(dtype, key_heads, width, value_width)
+    query = random_normal(dtype)(len(spans.places), heads, width)
+    sinks = random_normal(torch.float32)(heads) + 3 if has_sinks else None
+    settings = AttentionSettings(width**-0.5, 40 if has_window else None, 3.0 if has_soft_cap else None, sinks)
+    on_device = replace(settings, sinks=None if sinks is None else sinks.to(device))
+    got = kernel(query.to(device), _moved(pages, device), spans, on_device)
+    compare("output", got, portable(query.double(), _moved(pages, torch.float64), spans, settings), TOLERANCE[dtype])
+
+
+def dense_decoder(kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype) -> None:
+    hidden, inner, head = 37, 45, 22
+    shape = DenseShape(hidden, inner, heads=4, key_heads=2, head_width=head, scale=0.2, epsilon=0.1)
+    normal = random_normal(dtype)
+
+    def matrix(outputs: int, inputs: int) -> Tensor:
+        return normal(outputs, inputs) * inputs**-0.5
+
+    mlp = matrix(inner, hidden), matrix(inner, hidden), matrix(hidden, inner)
+    plain = DenseLayer(normal(hidden), matrix(8 * head, hidden), matrix(hidden, 4 * head), normal(hidden), *mlp)
+    biases = {"qkv_bias": normal(8 * head), "output_bias": normal(hidden)}
+    layers = [plain, replace(plain, **biases, query_norm=normal(head), key_norm=normal(head), window=40)]
+    spans, pages = _spans(), _pages(dtype, 2, head, head)
+    inputs = normal(len(spans.places), hidden), *normal(2, len(spans.places), head).tanh()
+
+    def run(function: Function, dtype: torch.dtype) -> Tensor:
+        decoder = function(torch.empty(1, dtype=dtype, device="cpu"), shape, layers)
+        return decoder(*inputs, [_moved(pages, dtype) for _ in layers], spans)
+
+    compare("output", run(kernel, dtype), run(portable, torch.float64), TOLERANCE[dtype])
+
+
+def draw(kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype) -> None:
+    logits = 3 * random_normal(dtype)(3, 1100)
+    logits[0, ::2] = -torch.inf
+    counts, chances = np.array([3, 1, 4]), np.array([0.0, 0.3, 0.9, 0.5, 0.1, 0.4, 0.7, 0.99])
+    tokens, log_probs = kernel(logits.to(device), 0.7, counts, chances)
+    want_tokens, want_log_probs = portable(logits.double(), 0.7, counts, chances)
+    compare("tokens", tokens, want_tokens.double(), 0)
+    compare("log-probs", log_probs, want_log_probs, TOLERANCE[torch.float32])

@@ -1,0 +1,61 @@
+"""Telling whether a model still computes what it did, by looking at all of it.
+
+torch's version counters would not do: writes through `.data`, and fused optimisers, go past them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.models.recognition import has_hooks
+
+_WORDS_A_LINE = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Fingerprint:
+    settings: list[Any]
+    sums: Tensor
+
+    def matches(self, other: "Fingerprint") -> bool:
+        return self.settings == other.settings and torch.equal(self.sums, other.sums)
+
+
+def fingerprint(model: Any) -> Fingerprint | None:
+    """None if that cannot be told. Nothing may be swapped on the model."""
+    settings: list[Any] = []
+    for module in model.modules():
+        # What a hook among the layers does may change unseen. One that counts the tokens coming in is common.
+        is_entrance = module is model or module is model.get_input_embeddings()
+        if "forward" in vars(module) or (has_hooks(module) and not is_entrance):
+            return None
+        settings.append(_settings(module))
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
+        return None
+    settings += [(x.device, x.dtype, x.shape) for x in tensors]
+    sums = [part.to(tensors[0].device) for x in tensors for part in _bit_sums(x)]
+    return Fingerprint([*settings, model.config.to_dict()], torch.cat(sums))
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    """Such as a norm's epsilon, or an adapter's scale and whether it is on."""
+    plain = {}
+    for name, value in vars(module).items():
+        if isinstance(value, bool | int | float | str):
+            plain[name] = value
+        elif name in ("scaling", "_active_adapter"):
+            plain[name] = repr(value)
+    return type(module), plain, [*module._forward_hooks], [*module._forward_pre_hooks]
+
+
+def _bit_sums(x: Tensor) -> list[Tensor]:
+    """The bits as a table of 64-bit words, summed along each axis, so that numbers that trade places show too."""
+    as_bytes = x.detach().reshape(-1).view(torch.uint8)
+    whole = len(as_bytes) // (8 * _WORDS_A_LINE) * (8 * _WORDS_A_LINE)
+    if as_bytes.storage_offset() % 8:
+        as_bytes = as_bytes.clone()
+    table = as_bytes[:whole].view(torch.int64).view(-1, _WORDS_A_LINE)
+    return [table.sum(0), table.sum(1), as_bytes[whole:].long()]

@@ -1,0 +1,120 @@
+"""Running a model over the next few tokens of many rows, with the keys and values of earlier ones in pages."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood.kernels.head import Head
+from sapwood.kernels.pages import Pages, Spans, empty_pages
+from sapwood.kernels.portable.attention import AttentionSettings
+from sapwood.kernels.softmax import Shaping
+from sapwood.kernels.table import DENSE_DECODER, FROZEN_LINEAR, PAGED_ATTENTION
+from sapwood.kernels.upload import upload
+from sapwood.models.dense import dense_layers, dense_shape
+from sapwood.models.frozen import FrozenLinears
+from sapwood.models.heads import head_input
+from sapwood.models.inputs import Inputs
+from sapwood.models.runner import Runner
+from sapwood.models.swaps import Swaps
+from sapwood.models.traits import Traits
+
+
+class PageStore:
+    """Every layer's pages. It takes memory as pages come into use, and learns each layer's shape when it first runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._layers: dict[Hashable, Pages] = {}
+        self.capacity = 0
+
+    @property
+    def bytes_per_page(self) -> int:
+        """0 until a step has run."""
+        return sum(x[0].nbytes for pages in self._layers.values() for x in pages)
+
+    def of(self, layer: Hashable, key_shape: tuple[int, ...], value_width: int, dtype: torch.dtype) -> Pages:
+        if layer not in self._layers:
+            self._layers[layer] = empty_pages(self.capacity, key_shape, value_width, dtype, self._device)
+        return self._layers[layer]
+
+    def grow(self, capacity: int) -> None:
+        """One layer at a time, so that the old pages and the new are never both whole."""
+        kept, self.capacity = self.capacity, capacity
+        for layer in self._layers:
+            grown = Pages(*(x.new_empty(capacity, *x.shape[1:]) for x in self._layers[layer]))
+            grown.keys[:kept], grown.values[:kept] = self._layers[layer]
+            self._layers[layer] = grown
+
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        """Copies (source, target) pages. All sources are read before any target is written."""
+        sources, targets = upload(np.array(pairs).T, self._device)
+        for pages in self._layers.values():
+            for x in pages:
+                x.index_copy_(0, targets, x.index_select(0, sources))
+
+
+class PagedModel:
+    """It must be made while nothing is swapped on the model, and is right until the weights change.
+
+    On a CPU, a dense decoder runs in one kernel. Any other model runs its own forward call, with frozen linear layers.
+    `dtype` is that of the products, and None for the weights' own.
+    """
+
+    def __init__(self, model: Any, traits: Traits, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.store = PageStore(device)
+        self._dtype = dtype or torch.promote_types(model.dtype, torch.float32)
+        self._head: tuple[Shaping, Callable[[Tensor], Tensor]] | None = None
+        self._dense = self._linears = None
+        self._shape = dense_shape(model) if traits.fused and traits.head.path == "fused" else None
+        if self._shape is not None:
+            like = torch.empty(1, dtype=self._dtype, device=device)
+            if kernel := DENSE_DECODER.fast_kernel(like, self._shape, ()):
+                self._dense = kernel(like, self._shape, dense_layers(model))
+        if self._dense is None and traits.fused:
+            self._linears = FrozenLinears(model)
+
+    def set_up(self, swaps: Swaps) -> None:
+        """Each time that the model starts running."""
+        if self._linears is not None:
+            self._linears.install(swaps)
+
+    def logits(self, runner: Runner, inputs: Inputs, spans: Spans) -> Tensor:
+        """[S, V] the logits that follow each span. The caller enters autocast."""
+        last_tokens = spans.first_token[1:] - 1
+        if self._dense is not None:
+            hidden = self._through_dense_decoder(runner, inputs, spans, last_tokens)
+        else:
+            output = runner.run(inputs, partial(self._attend, spans), last_tokens)
+            if output.logits is not None:
+                return Head().logits(output.logits)
+            hidden = output.hidden[runner.send(last_tokens)]
+        if self._head is None:
+            head = runner.head(prepared=False)
+            assert head.weight is not None
+            self._head = head.shaping, FROZEN_LINEAR(head.weight, None, self._dtype)
+        shaping, linear = self._head
+        raw = linear(hidden)
+        return shaping.apply(raw)[0] if shaping.acts else raw
+
+    def _through_dense_decoder(self, runner: Runner, inputs: Inputs, spans: Spans, read: np.ndarray) -> Tensor:
+        assert self._dense is not None and self._shape is not None
+        decoder, shape = runner.model.model, self._shape
+        embeddings = decoder.embed_tokens(inputs.arguments["input_ids"])
+        cos, sin = decoder.rotary_emb(embeddings, position_ids=inputs.arguments["position_ids"])
+        layers = range(decoder.config.num_hidden_layers)
+        key_shape = shape.key_heads, shape.head_width
+        caches = [self.store.of(layer, key_shape, shape.head_width, self._dtype) for layer in layers]
+        hidden = self._dense(embeddings[0], cos[0], sin[0], caches, spans)
+        hidden = decoder.norm(hidden[runner.send(read)][None])[0]
+        return head_input(runner.model.get_output_embeddings(), hidden)
+
+    def _attend(
+        self, spans: Spans, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any
+    ) -> Tensor:
+        pages = self.store.of(layer, key.shape[1:], value.shape[2], self._dtype)
+        pages.write(key, value, spans)
+        return PAGED_ATTENTION(query, pages, spans, AttentionSettings(**settings)).to(value.dtype)

@@ -1,0 +1,44 @@
+"""How much the built-in sampler takes on at once."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sapwood.distributed.access import free_bytes
+from sapwood.models.families.text import sizes_of
+from sapwood.policies import Policy
+from sapwood.policies.memory import cached_numbers_per_token, prefill_tokens
+
+_CPU_CACHE_BYTES = 4 << 30
+# More rows gain nothing, as the matrix multiplications are at their peak, and each row's logits take room.
+_CPU_ROWS, _GPU_ROWS = 256, 512
+# The rest is for a step's activations and logits. Beside an update, most of the free memory is the learner's.
+_SHARE_OF_FREE, _SHARE_BESIDE_UPDATE = 0.75, 0.1
+
+
+@dataclass(frozen=True)
+class Budget:
+    cache_bytes: int  # for keys and values
+    bytes_per_token: int
+    rows: int
+    step_tokens: int
+
+    @classmethod
+    def of(cls, policy: Policy, beside_update: bool = False) -> "Budget":
+        itemsize = (policy.compute_dtype or torch.float32).itemsize
+        # A model with no attention keeps states, which this stands for.
+        numbers = cached_numbers_per_token(policy) or 2 * sizes_of(policy.model).hidden_width * len(policy.blocks())
+        bytes_per_token = max(1, numbers * itemsize)
+        if policy.device.type != "cuda":
+            return cls(_CPU_CACHE_BYTES, bytes_per_token, _CPU_ROWS, prefill_tokens(policy))
+        free = free_bytes(policy.device) - copied_bytes(policy)
+        share = _SHARE_BESIDE_UPDATE if beside_update else _SHARE_OF_FREE
+        return cls(max(0, int(share * free)), bytes_per_token, _GPU_ROWS, prefill_tokens(policy))
+
+
+def copied_bytes(policy: Policy) -> int:
+    """Of the weights that are copied, to be rounded or to have an adapter merged in."""
+    if policy.sharding is not None and not policy.has_adapter:
+        return 0
+    itemsize, merges = (policy.compute_dtype or torch.float32).itemsize, policy.has_adapter
+    return itemsize * sum(x.numel() for x in policy.parameters() if merges or x.itemsize != itemsize)

@@ -1,0 +1,194 @@
+"""Continuous batching: rows join as others end, as far as the tokens that they really hold leave room."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from sapwood.errors import RowError
+from sapwood.kernels.pages import PAGE, Spans
+from sapwood.models.inputs import Inputs, tree_inputs
+from sapwood.models.media import MediaReader, naming_row
+from sapwood.models.paged import PagedModel
+from sapwood.models.runner import Runner
+from sapwood.plan import Pass
+from sapwood.rollouts import Rollouts
+from sapwood.rollouts.digests import media_digest
+from sapwood.rollouts.media import media_contents
+from sapwood.sampling.budget import Budget
+from sapwood.sampling.prefix_cache import Lease, Match, PrefixCache
+from sapwood.sampling.rows import Row
+
+# A prompt waits a step for another that is about to compute at least so many of its next tokens.
+_WORTH_WAITING = 8
+_FEWEST_PAGES = 64
+
+
+@dataclass(frozen=True)
+class _Media:
+    digest: str | None = None
+    shift: int = 0  # from a response token's place to its position, which images can move
+
+
+@dataclass(eq=False)
+class _Running:
+    row: Row
+    media: _Media
+    lease: Lease
+
+    @property
+    def to_compute(self) -> int:
+        return self.row.length - self.lease.computed
+
+
+class ContinuousDecoder:
+    """A `Decoder` for models whose tokens meet only in attention.
+
+    If rows outgrow the memory, the latest to join waits again. It goes on from whatever the cache has kept of it.
+    """
+
+    def __init__(self, model: PagedModel, reader: MediaReader, budget: Budget) -> None:
+        self.model, self._reader, self._budget = model, reader, budget
+        self._cache = PrefixCache(budget.cache_bytes // (PAGE * budget.bytes_per_token))
+        self._waiting: deque[tuple[Row, _Media]] = deque()
+        self._running: list[_Running] = []  # the oldest first
+        self._ready: list[_Running] = []  # those whose logits the last step gave
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, row: Row) -> None:
+        media = _Media()
+        if row.media is not None:
+            with naming_row(row.prompt_number):
+                next_position = self._reader.positions(np.array(row.prompt), row.media)[0, -1]
+            media = _Media(media_digest(media_contents(row.media)), int(next_position) - len(row.prompt))
+        self._waiting.append((row, media))
+
+    def step(self, runner: Runner) -> tuple[list[Row], Tensor]:
+        self._make_room_for_next_tokens()
+        self._admit()
+        chosen, sizes = self._choose_spans()
+        self._prepare_store()
+        lengths = [one.lease.computed + size for one, size in zip(chosen, sizes, strict=True)]
+        spans = Spans.of(sizes, lengths, [one.lease.numbers for one in chosen])
+        logits = self.model.logits(runner, _inputs(runner, chosen, spans), spans)
+
+        for one, length in zip(chosen, lengths, strict=True):
+            is_prompt = one.lease.computed < len(one.row.prompt)
+            one.lease.computed = length
+            if is_prompt:
+                self._publish(one)
+        self._ready = [one for one in chosen if not one.to_compute]
+        return [one.row for one in self._ready], logits[: len(self._ready)]
+
+    def advance(self, successors: list[list[Row]]) -> None:
+        joining = []
+        for one, rows in zip(self._ready, successors, strict=True):
+            joining += [(row, one.media) for row in rows if row is not one.row]
+            if not rows or rows[0] is not one.row:
+                self._release(one)
+        # Siblings go first, while the cache is sure to hold their prompt.
+        self._waiting.extendleft(reversed(joining))
+        self._ready = []
+
+    def _make_room_for_next_tokens(self) -> None:
+        at = 0
+        while at < len(self._running):
+            one = self._running[at]
+            if one.row.length <= len(one.lease.pages) * PAGE:
+                at += 1
+            elif self._cache.available > 0 or len(self._running) == 1:
+                self._cache.extend(one.lease, one.row.length)
+            else:
+                latest = self._running[-1]
+                self._release(latest)
+                self._waiting.appendleft((latest.row, latest.media))
+
+    def _admit(self) -> None:
+        tokens = sum(one.to_compute for one in self._running)
+        under_way = {
+            _next_work(one.lease.last_published, one.row, one.lease.computed)
+            for one in self._running
+            if one.to_compute > _WORTH_WAITING
+        }
+        deferred: list[tuple[Row, _Media]] = []
+        while self._waiting and tokens < self._budget.step_tokens:
+            if len(self._running) + len(deferred) >= self._budget.rows:
+                break
+            row, media = self._waiting[0]
+            # The last token is always computed, for its logits.
+            match = self._cache.match(media.digest, row.tokens(0, row.length - 1))
+            if self._running and not self._fits(match, row):
+                break
+            self._waiting.popleft()
+            if row.length - match.length > _WORTH_WAITING:
+                work = _next_work(match.last, row, match.length)
+                if work in under_way:
+                    deferred.append((row, media))
+                    continue
+                under_way.add(work)
+            self._running.append(_Running(row, media, self._cache.lease(match, row.length)))
+            tokens += row.length - match.length
+        self._waiting.extendleft(reversed(deferred))
+
+    def _fits(self, match: Match, row: Row) -> bool:
+        """With a page to spare for each running row, or it would soon have to make way again."""
+        return self._cache.cost(match, row.length) + len(self._running) <= self._cache.available
+
+    def _choose_spans(self) -> tuple[list[_Running], list[int]]:
+        """Rows with the least to compute go first, so only the last span can stop short of its row's end."""
+        chosen, sizes, room = [], [], self._budget.step_tokens
+        for one in sorted(self._running, key=lambda one: one.to_compute):
+            if room > 0:
+                chosen.append(one)
+                sizes.append(min(one.to_compute, room))
+                room -= sizes[-1]
+        return chosen, sizes
+
+    def _prepare_store(self) -> None:
+        store, cache = self.model.store, self._cache
+        if cache.made > store.capacity:
+            if store.bytes_per_page:  # the budget's figure is an estimate from the configuration
+                cache.limit = self._budget.cache_bytes // store.bytes_per_page
+            store.grow(max(cache.made, min(cache.limit, max(_FEWEST_PAGES, 2 * cache.made))))
+        if copies := cache.take_copies():
+            store.copy(copies)
+
+    def _publish(self, one: _Running) -> None:
+        self._cache.publish(one.lease, one.row.tokens(one.lease.published * PAGE, one.lease.computed))
+
+    def _release(self, one: _Running) -> None:
+        self._publish(one)
+        self._cache.release(one.lease)
+        self._running.remove(one)
+
+
+def _next_work(last_page: Hashable, row: Row, computed: int) -> Hashable:
+    """Equal for rows that are about to compute the same tokens after the same prefix."""
+    return last_page, *row.tokens(computed // PAGE * PAGE, computed + _WORTH_WAITING)
+
+
+def _inputs(runner: Runner, chosen: list[_Running], spans: Spans) -> Inputs:
+    ids = []
+    for one, length in zip(chosen, spans.length.tolist(), strict=True):
+        ids += one.row.tokens(one.lease.computed, length)
+    if any(one.media.digest and one.lease.computed < len(one.row.prompt) for one in chosen):
+        return _inputs_with_media(runner, [one.row for one in chosen], np.array(ids), spans)
+    positions = spans.places + np.array([one.media.shift for one in chosen])[spans.span_of_token]
+    on_device = runner.send(np.stack([ids, positions]))
+    return Inputs({"input_ids": on_device[:1], "position_ids": on_device[1:]})
+
+
+def _inputs_with_media(runner: Runner, rows: list[Row], ids: np.ndarray, spans: Spans) -> Inputs:
+    prompts = Rollouts.from_rows({"prompt": row.prompt, "response": [], "media": row.media} for row in rows)
+    nothing = ids[:0]
+    work = Pass(ids, spans.places, spans.span_of_token, None, rows=nothing, scored=nothing, sources=nothing)
+    try:
+        return tree_inputs(runner.media, work, prompts, runner.device)
+    except RowError as error:
+        error.args = tuple(rows[part].prompt_number if isinstance(part, int) else part for part in error.args)
+        raise

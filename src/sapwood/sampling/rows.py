@@ -1,0 +1,90 @@
+"""A request while it is being sampled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from sapwood.models.runner import Runner
+from sapwood.rollouts import Rollouts
+from sapwood.rollouts.media import media_contents
+from sapwood.sampling.requests import Request
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.future: Future[Rollouts] = Future()
+        self._answers: dict[int, dict[str, Any]] = {}
+
+    def first_rows(self, prompts: Rollouts) -> list[Row]:
+        """One for each of the prompts, as the model reads them, with the rest of its group as siblings."""
+        rows, n = [], self.request.n
+        for number, prompt in enumerate(prompts.column("prompt")):
+            tokens, media = prompt.tolist(), prompts.column("media")[number]
+            media = media if media_contents(media or {}) else None
+            first, *siblings = (Row(self, number * n + sample, tokens, media) for sample in range(n))
+            first.siblings = siblings
+            rows.append(first)
+        return rows
+
+    def answer(self, number: int, columns: dict[str, Any]) -> None:
+        self._answers[number] = columns
+        if len(self._answers) == len(self.request.prompts) * self.request.n:
+            self.finish([self._answers[number] for number in range(len(self._answers))])
+
+    def finish(self, rows: list[dict[str, Any]]) -> None:
+        batch = self.request.answered(rows)
+        if not self.future.done() and self.future.set_running_or_notify_cancel():
+            self.future.set_result(batch)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.future.done() and self.future.set_running_or_notify_cancel():
+            self.future.set_exception(error)
+
+
+@dataclass(eq=False)
+class Row:
+    job: Job
+    number: int  # in its request
+    prompt: list[int]
+    media: Mapping[str, Tensor] | None
+    response: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    kept_ids: list[np.ndarray] = field(default_factory=list)  # for `sampling_mask`
+    #: Rows that wait for this one's prompt, and draw their first token from the same logits.
+    siblings: list[Row] = field(default_factory=list)
+
+    @property
+    def prompt_number(self) -> int:
+        return self.number // self.job.request.n
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """Of the prompt followed by the response."""
+        edge = len(self.prompt)
+        return self.prompt[start:stop] + self.response[max(0, start - edge) : max(0, stop - edge)]
+
+
+class Decoder(Protocol):
+    """Computes next-token logits for rows that come and go. `step` and `advance` are called in turn."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def add(self, row: Row) -> None:
+        """The row starts when there is room."""
+
+    def step(self, runner: Runner) -> tuple[list[Row], Tensor]:
+        """Some rows, possibly none, and the [rows, V] logits that follow them. The caller enters autocast."""
+
+    def advance(self, successors: list[list[Row]]) -> None:
+        """For each row of the last step, those of it and its siblings that go on. Each has one more token."""
