@@ -10,7 +10,8 @@ from importlib.metadata import version
 import gpu_baselines as baselines
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, Qwen3_5TextConfig, Qwen3Config
+from transformers.utils.import_utils import is_flash_linear_attention_available
 
 import sapwood as sw
 from sapwood.kernels.attention import range_attention
@@ -26,6 +27,12 @@ MODELS = {
 }
 TINY = {"vocab_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY |= {"head_dim": 16, "hidden_size": 32, "intermediate_size": 48}
+# Qwen3.5-0.8B's decoder: three layers in four are DeltaNet's.
+HYBRID = {"vocab_size": 248_320, "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584}
+HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
+HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+TINY_HYBRID = TINY | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+TINY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name.
 PEAKS = {"H100 80GB HBM3": 989, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H200": 989, "A100": 312}
 # At a rate of 0 a step costs what it always does, and every system meets the same weights.
@@ -184,6 +191,30 @@ class Bench:
                 if any(not math.isclose(norm, x[1], rel_tol=0.05 if self.on_gpu else 1e-4) for x in (padded, packed)):
                     self.faults.append(f"{name} {workload}: gradient norms of {norm}, {padded[1]} and {packed[1]}.")
 
+    def hybrid(self):
+        """An update of Qwen3.5. The packed baseline would let a row's state run on into the next, so it is left out."""
+        config = Qwen3_5TextConfig(**TINY_HYBRID if self.tiny else HYBRID, tie_word_embeddings=True)
+        torch.manual_seed(0)
+        with self.device:
+            model = AutoModelForCausalLM.from_config(config).float().eval()
+        batches = workloads(config.vocab_size, self.size)
+        ours, theirs = self._sapwood(model, batches), self._baseline(baselines.padded, model, batches)
+        for workload, rows in batches.items():
+            (seconds, norm, gib), (padded_seconds, padded_norm, padded_gib) = ours[workload], theirs[workload]
+            saved = sum(baselines.length(row) - 1 for row in rows) / tree_work(model, rows)[0]
+            self.report(
+                f"hybrid {workload}",
+                flash_linear_attention=is_flash_linear_attention_available(),
+                seconds=seconds,
+                padded_seconds=padded_seconds,
+                over_padded=padded_seconds / seconds,
+                target=max(1.0, 0.8 * saved),
+                gib=gib,
+                padded_gib=padded_gib,
+            )
+            if not math.isclose(norm, padded_norm, rel_tol=0.05 if self.on_gpu else 1e-4):
+                self.faults.append(f"hybrid {workload}: gradient norms of {norm} and {padded_norm}.")
+
     def _each(self, update, batches):
         """The seconds, the gradient's norm and the peak GiB of an update on each batch."""
         results = {}
@@ -197,6 +228,8 @@ class Bench:
     def _sapwood(self, model, batches):
         self.clear()
         learner = sw.Learner(sw.load_policy(model, precision=self.precision, device=self.device), optimizer=ADAMW)
+        if learner.policy.layout != "tree":
+            self.faults.append(f"{type(model).__name__} is not in the tree, because {learner.policy.layout_reason}.")
         self.report("sapwood", layout=learner.policy.layout, max_tokens=learner.max_tokens)
         return self._each(
             lambda rows: learner.update(sw.Rollouts.from_rows(rows), sw.losses.PPO())["grad_norm"], batches

@@ -42,6 +42,6 @@ def test_the_gpu_command_runs_with_its_four_packages(tmp_path):
     output = run("gpu.py", "--device", "cpu", "--tiny", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))
     assert "2 passed" in output
     results = {result["name"]: result for result in json.loads((tmp_path / "out.json").read_text())}
-    assert {"head", "attention", "sampler tiny"} < results.keys()
+    assert {"head", "attention", "hybrid groups", "sampler tiny"} < results.keys()
     targets = [results[f"update tiny {workload}"]["target"] for workload in ("distinct", "groups", "turns")]
     assert 1 == targets[0] < targets[1] < targets[2]

@@ -34,6 +34,9 @@ SHARING = {
     "phi3": {"sliding_window": 6, "partial_rotary_factor": 0.5},
     "granite": {"logits_scaling": 8.0, "attention_multiplier": 0.7, "embedding_multiplier": 3.0},
     "cohere": {"logit_scale": 0.125, "use_qk_norm": True},
+    "gemma4_text": {"sliding_window": 5, "layer_types": MIXED["layer_types"] * 2, "num_hidden_layers": 4}
+    | {"num_kv_shared_layers": 2, "global_head_dim": 16, "hidden_size_per_layer_input": 8}
+    | {"vocab_size_per_layer_input": 37},
     "olmo2": {},
     "smollm3": MIXED | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
     "starcoder2": {"sliding_window": 4},
@@ -111,6 +114,24 @@ def test_families_that_cannot_share(name, caplog):
 )
 def test_what_starts_at_thousands_of_tokens_is_seen(family, settings):
     assert sw.load_policy(make(family, settings | {"max_position_embeddings": 32768})).layout == "rows"
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"), [("mamba", 1), ("jamba", 1), ("bloom", 1), ("phimoe", 1), ("dynamic", 4), ("longrope", 4)]
+)
+def test_rows_of_unequal_length_share_a_pass_unless_their_length_counts(name, passes):
+    policy = sw.load_policy(make(*APART[name][:2]), precision="fp32")
+    batch = sw.Rollouts.from_rows({"prompt": [n], "response": list(range(n))} for n in (9, 21, 14, 18))
+    assert len(policy.plan(batch, np.arange(4), 4096, hold=True)) == passes
+    assert_matches_reference(sw.Learner(policy), batch, sw.losses.SFT())
+
+
+def test_rows_are_not_padded_for_a_model_that_sees_later_tokens():
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda _, __, x: x + 0.01 * x.mean(1, keepdim=True))
+    policy = sw.load_policy(model, precision="fp32")
+    assert (policy.layout, policy.traits.side_by_side, policy.traits.pads) == ("rows", True, False)
+    assert_matches_reference(sw.Learner(policy), sw.Rollouts.from_rows(random_rows(3)), LOSS)
 
 
 def test_dynamic_rope_forgets_longer_rows():

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 
 import sapwood as sw
+from tests.support.hybrids import tiny_hybrid
 from tests.support.models import random_rows, relative_error, tiny_model, tree_nodes
 from tests.support.parallel import Program, assert_as_one_process, assert_same_metrics, own
 from tests.support.ranks import on_ranks
@@ -117,6 +118,19 @@ def test_model_families(family, settings, ranks_per_pass):
     )
     program.parallel = {"sequence_parallel": ranks_per_pass}
     assert_as_one_process(max(ranks_per_pass, 2), program)
+
+
+@pytest.mark.parametrize(
+    ("family", "policy"),
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_5_text", {"activation_checkpointing": True}),
+        ("mamba2", {"lora": LoraConfig(r=1, target_modules=["in_proj"], init_lora_weights=False)}),
+    ],
+)
+def test_hybrids_with_held_prefixes(family, policy):
+    model = partial(tiny_hybrid, family)
+    assert_as_one_process(2, Program(random_rows(9, 10), MIXED, model=model, policy=policy, learner={"max_tokens": 12}))
 
 
 @pytest.mark.parametrize("policy", [{"layout": "packed"}, {"activation_checkpointing": True}])

@@ -12,7 +12,7 @@ from sapwood.models.families.text import configured_obstacle, is_recurrent, take
 from sapwood.models.heads import fused_form
 from sapwood.models.masks import Obstacle, OwnMask
 from sapwood.models.media import MediaReader
-from sapwood.models.mixers import find_mixers
+from sapwood.models.mixers import find_mixers, without_kernels
 from sapwood.models.precision import widened
 from sapwood.models.runner import Runner
 from sapwood.models.structure import text_configs
@@ -27,7 +27,8 @@ def examine(model: Any, device: torch.device, sharing: bool) -> Traits:
     """The model is left as it was. `sharing` is whether to try the tree at all."""
     media = MediaReader(model)
     devices = [device] if device.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(devices), widened(model, device):
+    with torch.no_grad(), torch.random.fork_rng(devices), widened(model, device), swapping(model) as swaps:
+        without_kernels(model, swaps)
         comparisons = Comparisons(model, media, device)
         if _TIMES_OWN_ROUNDING * comparisons.own_rounding() > LIMIT:
             # Large biases of queries and keys, as in Qwen2, give scores in the thousands. In fp32 they round by as

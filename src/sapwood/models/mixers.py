@@ -8,13 +8,14 @@ mamba-ssm where those are installed.
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from inspect import unwrap
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sapwood.models.rebinding import calls_any, with_calls_replaced
+from sapwood.models.rebinding import calls_any, plain_function, with_calls_replaced
 from sapwood.models.recurrence import Recurrence
 from sapwood.models.swaps import Swaps
 
@@ -40,27 +41,41 @@ def route_mixers(model: nn.Module, swaps: Swaps) -> None:
             )
 
 
+def without_kernels(model: nn.Module, swaps: Swaps) -> None:
+    """As `route_mixers`, and the mixers run transformers' torch code, whatever is installed.
+
+    The kernels multiply in TF32. Cut at other places, a row then changes by more than the load-time check allows.
+    """
+    for module in find_mixers(model):
+        if "forward" not in vars(module):
+            swaps.set(module, "forward", _Mixer(module, kernels=False))
+
+
 class _Mixer:
     """In place of a mixer's `forward`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, kernels: bool = True) -> None:
+        self._module, self._kernels = module, kernels
         replacements = {name: partial(self._routed, operation) for name, operation in _OPERATIONS.items()}
         self._forward = with_calls_replaced(type(module).forward, replacements) or type(module).forward
         self._recurrence: Recurrence | None = None
         self._numbers = count()
 
     def __call__(self, *args: Any, sapwood_attend: Any = None, **kwargs: Any) -> Any:
-        if sapwood_attend is None:
-            return type(self._module).forward(self._module, *args, **kwargs)
-        self._recurrence, self._numbers = sapwood_attend.recurrence, count()
+        self._recurrence = None if sapwood_attend is None else sapwood_attend.recurrence
+        self._numbers = count()
         try:
             return self._forward(self._module, *args, **kwargs)
         finally:
             self._recurrence = None
 
     def _routed(self, operation: Function, own: Function) -> Function:
+        if not self._kernels:
+            own = unwrap(plain_function(own))
+
         def call(*args: Any, **kwargs: Any) -> Any:
+            if self._recurrence is None:
+                return own(*args, **kwargs)
             return operation(own, self._recurrence, (self._module, next(self._numbers)), *args, **kwargs)
 
         return call

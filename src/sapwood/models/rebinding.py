@@ -35,7 +35,7 @@ def with_globals(function: Any, changes: dict[str, Any]) -> FunctionType | None:
 
 def with_calls_replaced(function: Any, replacements: Mapping[str, Replace]) -> FunctionType | None:
     """A copy that calls the replacements, itself or through its module's other functions. None if it calls none."""
-    function = _plain_function(function)
+    function = plain_function(function)
     changes: dict[str, Any] = {}
     for name, called in _called(function).items():
         if name in replacements:
@@ -50,7 +50,7 @@ def calls_any(function: Any, names: frozenset[str]) -> bool:
     """Whether it calls a function of one of these names, itself or through its module's other functions."""
     waiting, seen = [function], set()
     while waiting:
-        for name, called in _called(_plain_function(waiting.pop())).items():
+        for name, called in _called(plain_function(waiting.pop())).items():
             if name in names:
                 return True
             if name not in seen:
@@ -69,11 +69,11 @@ def _called(function: Any) -> dict[str, Any]:
 
 
 def _module_of(thing: Any) -> str | None:
-    function = _plain_function(thing)
+    function = plain_function(thing)
     return function.__module__ if isinstance(function, FunctionType) else None
 
 
-def _plain_function(thing: Any) -> Any:
+def plain_function(thing: Any) -> Any:
     """Where the `kernels` package is installed, transformers wraps some functions in modules."""
     if isinstance(thing, nn.Module):
         return getclosurevars(type(thing).forward).nonlocals.get("func")

@@ -21,7 +21,7 @@ Convolve = Callable[[Tensor], Tensor]
 Scan = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
 
 # One more call of a scan takes as long as this many tokens of padding do.
-_CPU_CALL_COST, _GPU_CALL_COST = 16, 2048
+_CPU_CALL_COST, _GPU_CALL_COST = 16, 512
 
 
 class Recurrence(Protocol):

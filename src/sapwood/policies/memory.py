@@ -89,9 +89,9 @@ def bytes_per_token(policy: Policy) -> int:
         total = _FP32_BYTES * sizes.hidden_width * len(blocks) + 2 * max(kept)
     else:
         total = sum(kept) + max(kept)  # the last is for the gradients that pass through a layer
-    if policy.layout == "rows":
+    if policy.layout == "rows" or (traits is not None and traits.recurrent):
         total *= 2  # recurrent layers and eager attention keep more than their matrices tell
-    else:
+    if policy.layout != "rows":
         # Held keys and values, the copy that a pass joins to its own, and their fp32 gradients.
         total += cached_numbers_per_token(policy) * (2 * _itemsize(policy) + _FP32_BYTES)
     if traits is not None and traits.head.path != "fused":
