@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from sapwood.policies.actions import ActionTokens
 from sapwood.policies.language import LanguagePolicy
 from sapwood.policies.value_head import load_value_head
 from sapwood.robots.loading import is_module_policy, module_policy, open_export, vision_policy
+from sapwood.robots.openvla.checkpoint import Checkpoint, is_openvla
 
 
 def load_policy(
@@ -46,7 +48,8 @@ def load_policy(
     `layout` is `tree`, `packed` or `rows`; `auto` takes the fastest that gives the model's own results.
 
     `lora` is a `peft.LoraConfig`; a model that comes with an adapter goes on training that. `value_head` adds a critic.
-    `actions`, an `ActionTokens`, makes it a robot policy. `trainable` is False for a frozen policy, or picks the
+    `actions`, an `ActionTokens`, makes it a robot policy, and a published OpenVLA checkpoint needs it.
+    `trainable` is False for a frozen policy, or picks the
     weights that learn by their names. `freeze_vision` freezes the vision tower. `activation_checkpointing` saves
     memory by computing each layer again in the backward pass.
 
@@ -66,12 +69,19 @@ def load_policy(
     source, tokenizer, processor = None, None, None
     if isinstance(model, str | PathLike):
         source = find_source(model, revision, trust_remote_code)
-        model = _read(source, precision, lora, trainable)
-        tokenizer, processor = read_companions(source)
+        if is_openvla(source):
+            checkpoint = Checkpoint(source, actions)
+            model = _read(checkpoint.read_model, source, precision, lora, trainable)
+            (tokenizer, processor), actions = checkpoint.read_companions(), checkpoint.actions
+        else:
+            model = _read(partial(read_model, source), source, precision, lora, trainable)
+            tokenizer, processor = read_companions(source)
     elif not isinstance(model, nn.Module):
         raise ValueError(f"`model` takes a hub name, a folder or a transformers model, not a {type(model).__name__}.")
     if actions is None:
         require_causal_model(model)
+    elif actions.statistics is not None:
+        raise ValueError("`statistics` is for an OpenVLA checkpoint's folder or hub name. Pass `low` and `high`.")
 
     model = adapted(model, lora)
     _freeze(model, trainable, freeze_vision)
@@ -105,11 +115,17 @@ def load_policy(
     return LanguagePolicy(model, traits, **settings)
 
 
-def _read(source: Source, precision: str, lora: Any, trainable: bool | Callable[[str], bool]) -> Any:
+def _read(
+    read: Callable[..., Any],
+    source: Source,
+    precision: str,
+    lora: Any,
+    trainable: bool | Callable[[str], bool],
+) -> Any:
     is_frozen = trainable is False or lora is not None or source.base() is not source
     dtype = DTYPES[precision] if is_frozen else torch.float32
     # A new adapter is drawn in its base's dtype.
-    return read_model(source, dtype, as_stored=distributed.world_size() > 1 and lora is None)
+    return read(dtype, as_stored=distributed.world_size() > 1 and lora is None)
 
 
 def _choose_device(asked: str | torch.device) -> torch.device:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,8 +86,8 @@ def verify(policy: Policy, batch: Rollouts | None = None) -> Report:
     """
     require_policy(policy, "`verify`")
     traits = policy.traits
-    if traits is None or policy.samples_itself:
-        raise ValueError(f"`verify` takes a language policy from `load_policy`, not a {type(policy).__name__}.")
+    if traits is None:
+        raise ValueError("`verify` takes a transformers model's policy. A module of your own has no fast path.")
     if world_size() > 1 or policy.sharding is not None:
         raise ValueError("`verify` runs in one process, on a policy that is not sharded.")
     if batch is not None:
@@ -152,17 +153,28 @@ def _prompts(policy: Policy) -> tuple[list[list[int]], list[dict[str, Tensor] | 
     if image is not None and len(image[0]) + 4 + new_tokens <= room:
         prompts.append([*prompts[0][:2], *image[0], *prompts[0][-2:]])
         media.append(image[1])
+    if policy.actions is not None:
+        return *_robot_prompts(prompts, media, policy.actions.state_dim), new_tokens
     return prompts, media, new_tokens
 
 
+def _robot_prompts(prompts: list[list[int]], media: list[Any], state_dim: int | None) -> tuple[list[Any], list[Any]]:
+    """Two prompts with the last one's image, since a robot always sees something."""
+    if media[-1] is None:
+        raise ValueError("this model's images cannot be made up. Pass `batch`, with rows that the robot collected")
+    state = {} if state_dim is None else {"proprio": torch.linspace(-1, 1, state_dim)[None]}
+    return [prompts[-1], prompts[-1] + prompts[0][:2]], [media[-1] | state] * 2
+
+
 def _plain(policy: Policy, batch: Rollouts) -> tuple[Tensor, Gradients]:
+    model, batch = policy.plain_form(batch)
     with running(policy.model, policy.device):
         with policy.autocast():
             with torch.no_grad():
-                log_probs = torch.cat([row["log_probs"] for row in reference.score(policy.model, batch)])
+                log_probs = torch.cat([row["log_probs"] for row in reference.score(model, batch)])
             if not (weights := policy.trainable()):
                 return log_probs, {}
-            value, _ = reference.loss(policy.model, batch, _LOSS)
+            value, _ = reference.loss(model, batch, _LOSS)
         if value.requires_grad:
             value.backward()
     gradients = {name: torch.zeros(x.shape) if x.grad is None else x.grad.cpu() for name, x in weights}

@@ -77,18 +77,24 @@ def read_model(source: Source, dtype: torch.dtype, as_stored: bool = False) -> A
     options = {"dtype": dtype, "use_safetensors": True, "attn_implementation": attention, **base.options}
     try:
         if as_stored and (model_class := _model_class(kind, config, base)) is not None:
-            model = _read_as_stored(model_class, base.name, options)
+            model = read_as_stored(model_class, base.name, options)
         else:
             model = kind.from_pretrained(base.name, **options)
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(
             f"Cannot load the weights of {base.name}. Are they whole, and do they fit its config.json? {error}"
         ) from error
-    if base is source:
-        return model
+    return with_adapter(model, source)
+
+
+def with_adapter(base_model: Any, source: Source) -> Any:
+    """The model of `source.base()`, with the adapter of `source` if that is one."""
+    if source.base() is source:
+        return base_model
     if not source.file("adapter_model.safetensors"):
         raise ValueError(f"The adapter in {source.name} has no adapter_model.safetensors, and pickles are not read.")
-    return import_peft().PeftModel.from_pretrained(model, source.name, is_trainable=True, revision=source.revision)
+    peft = import_peft()
+    return peft.PeftModel.from_pretrained(base_model, source.name, is_trainable=True, revision=source.revision)
 
 
 def _model_class(auto_class: Any, config: Any, source: Source) -> Any:
@@ -104,7 +110,7 @@ def _model_class(auto_class: Any, config: Any, source: Source) -> Any:
     return model_class if isinstance(model_class, type) else None
 
 
-def _read_as_stored(model_class: Any, name: str, options: dict[str, Any]) -> Any:
+def read_as_stored(model_class: Any, name: str, options: dict[str, Any]) -> Any:
     """`from_pretrained` without the cast of matrices, which would copy them.
 
     Asking it for the stored dtype instead would also round the model's constants, and any wider weights.

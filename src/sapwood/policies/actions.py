@@ -29,7 +29,11 @@ class ActionTokens:
     To act, a policy must also know `action_dim` and `chunk`, the actions per call. `low` and `high` are the
     robot's values for -1 and 1, on the dimensions that `mask` selects (all by default). With `gripper="libero"`
     the last dimension is learned as 0 (closed) to 1 (open), and commanded as +1 or -1. `state_dim` gives a
-    transformers model one more input token, projected from the robot's state.
+    transformers model one more input token, projected from the robot's state. With `state_low` and `state_high`,
+    the state is first scaled from that range to [-1, 1], and clipped.
+
+    For an OpenVLA checkpoint, `statistics` names one of its data sets, and `load_policy` fills in all those bounds
+    and `action_dim` from there. `bounds` says whether they are its `percentiles` (LIBERO) or `extremes` (RoboTwin).
     """
 
     first_id: int
@@ -43,19 +47,35 @@ class ActionTokens:
     mask: Sequence[bool] | None = None
     gripper: str | None = None
     state_dim: int | None = None
+    state_low: Sequence[float] | None = None
+    state_high: Sequence[float] | None = None
+    statistics: str | None = None
+    bounds: str = "percentiles"
 
     def __post_init__(self) -> None:
         check_decoding(self.decoding)
-        if self.state_dim is not None and self.decoding != "parallel":
-            raise ValueError(
-                "`state_dim` needs parallel decoding: like OpenVLA, an autoregressive policy reads no state."
-            )
         if self.gripper not in (None, "libero"):
             raise ValueError(f"`gripper` must be 'libero' or None, not {self.gripper!r}.")
         if (self.low is None) != (self.high is None) or (self.mask is not None and self.low is None):
             raise ValueError("Give `low` and `high` together; `mask` selects among their dimensions.")
+        if (self.state_low is None) != (self.state_high is None):
+            raise ValueError("Give `state_low` and `state_high` together.")
+        _bound_keys(self.bounds)
+        if self.statistics is not None:
+            if not isinstance(self.statistics, str):
+                raise ValueError("`statistics` takes a data set's name. For its numbers, use `from_statistics`.")
+            if self.low is not None or self.state_low is not None:
+                raise ValueError("Give either `statistics` or the bounds that it stands for, not both.")
+        elif self.bounds != "percentiles":
+            raise ValueError("`bounds` chooses among the numbers of `statistics`, which is not given.")
         if self.low is not None:
-            self._keep_statistics()
+            self._keep_bounds("action_dim", low=float, high=float, mask=bool)
+        if self.state_low is not None:
+            self._keep_bounds("state_dim", state_low=float, state_high=float)
+        if self.state_dim is not None and self.decoding != "parallel":
+            raise ValueError(
+                "`state_dim` needs parallel decoding: like OpenVLA, an autoregressive policy reads no state."
+            )
         for name, least in {"first_id": 0, "bins": 2, "chunk": 1, "action_dim": 1, "state_dim": 1}.items():
             value = getattr(self, name)
             if value is None and name.endswith("_dim"):
@@ -64,29 +84,43 @@ class ActionTokens:
                 raise ValueError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
             object.__setattr__(self, name, int(value))
 
-    def _keep_statistics(self) -> None:
-        if self.action_dim is None:
-            object.__setattr__(self, "action_dim", np.size(self.low))  # type: ignore[arg-type]
-        for name, kind in {"low": float, "high": float, "mask": bool}.items():
+    def _keep_bounds(self, size_name: str, **kinds: type) -> None:
+        """Checks these fields, of which the first two are a low and a high bound, and makes tuples of them."""
+        low, high, *_ = kinds
+        if getattr(self, size_name) is None:
+            object.__setattr__(self, size_name, np.size(getattr(self, low)))
+        size = getattr(self, size_name)
+        for name, kind in kinds.items():
             if (value := getattr(self, name)) is not None:
                 array = _finite(name, value)
-                if array.shape != (self.action_dim,):
-                    raise ValueError(f"`{name}` has shape {list(array.shape)} for {self.action_dim} dimensions.")
+                if array.shape != (size,):
+                    raise ValueError(f"`{name}` has shape {list(array.shape)} for {size} dimensions.")
                 object.__setattr__(self, name, tuple(array.astype(kind).tolist()))
-        if (np.array(self.low) > np.array(self.high)).any():
-            raise ValueError(f"`low` must not exceed `high`, but they are {self.low} and {self.high}.")
+        lows, highs = getattr(self, low), getattr(self, high)
+        if (np.array(lows) > np.array(highs)).any():
+            raise ValueError(f"`{low}` must not exceed `{high}`, but they are {lows} and {highs}.")
 
     @classmethod
     def from_statistics(
-        cls, statistics: Mapping[str, Any], *, bounds: str = "percentiles", first_id: int = 31744, **settings: Any
+        cls,
+        statistics: Mapping[str, Any],
+        *,
+        bounds: str = "percentiles",
+        first_id: int = 31744,
+        state: Mapping[str, Any] | None = None,
+        **settings: Any,
     ) -> ActionTokens:
-        """From the `action` entry of OpenVLA's dataset statistics: its `percentiles` (LIBERO) or `extremes`."""
-        keys = {"percentiles": ("q01", "q99"), "extremes": ("min", "max")}.get(bounds)
-        if keys is None:
-            raise ValueError(f"`bounds` must be 'percentiles' or 'extremes', not {bounds!r}.")
-        if not all(key in statistics for key in keys):
-            raise ValueError(f"The statistics need `{keys[0]}` and `{keys[1]}`, but hold: {', '.join(statistics)}.")
-        return cls(first_id, low=statistics[keys[0]], high=statistics[keys[1]], mask=statistics.get("mask"), **settings)
+        """From the `action` entry of OpenVLA's dataset statistics: its `percentiles` (LIBERO) or `extremes`.
+
+        `state` is the `proprio` entry, for a policy that reads the robot's state.
+        """
+        low, high = _read_bounds(statistics, bounds)
+        if state is not None:
+            state_low, state_high = _read_bounds(state, bounds)
+            is_scaled = state.get("mask", True)  # from -1 to 1, a dimension stays as it is
+            settings["state_low"] = np.where(is_scaled, state_low, -1)
+            settings["state_high"] = np.where(is_scaled, state_high, 1)
+        return cls(first_id, low=low, high=high, mask=statistics.get("mask"), **settings)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes `actions.json`, as an export does."""
@@ -137,6 +171,15 @@ class ActionTokens:
             values[..., -1] = -np.sign(2 * values[..., -1] - 1)
         return values
 
+    def scale_state(self, state: np.ndarray) -> np.ndarray:
+        """The robot's state [state_dim] as the model reads it."""
+        if self.state_low is None:
+            return state
+        if state.shape != (self.state_dim,):
+            raise ValueError(f"The robot's state has shape {list(state.shape)}, but `state_dim` is {self.state_dim}.")
+        low, high = np.array(self.state_low), np.array(self.state_high)
+        return (2 * (state - low) / (high - low + _EPSILON) - 1).clip(-1, 1).astype(np.float32)
+
     @property
     def _edges(self) -> np.ndarray:
         return np.linspace(-1, 1, self.bins)
@@ -150,6 +193,20 @@ class ActionTokens:
             size = self.action_dim or "its dimensions"
             raise ValueError(f"`{name}` has shape {list(array.shape)}, but its last axis must be one action ({size}).")
         return array
+
+
+def _bound_keys(bounds: str) -> tuple[str, str]:
+    keys = {"percentiles": ("q01", "q99"), "extremes": ("min", "max")}
+    if bounds not in keys:
+        raise ValueError(f"`bounds` must be 'percentiles' or 'extremes', not {bounds!r}.")
+    return keys[bounds]
+
+
+def _read_bounds(statistics: Mapping[str, Any], bounds: str) -> tuple[Any, Any]:
+    low, high = _bound_keys(bounds)
+    if low not in statistics or high not in statistics:
+        raise ValueError(f"The statistics need `{low}` and `{high}`, but hold: {', '.join(statistics)}.")
+    return statistics[low], statistics[high]
 
 
 def _finite(name: str, value: Any) -> np.ndarray:

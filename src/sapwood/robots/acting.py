@@ -1,5 +1,6 @@
 """From observations to actions."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from sapwood.policies import Policy, require_policy
+from sapwood.robots.openvla.processor import OpenVLAProcessor
 from sapwood.robots.scenes import Observation
 from sapwood.rollouts import Rollouts
 from sapwood.sampling.builtin import sample
@@ -32,6 +34,12 @@ class Agent:
         self.policy, self.actions = policy, actions
         self._tokens = actions.tokens_per_call
         self._encode = encode or _own_encoder(policy)
+        is_unscaled = actions.low is None or (actions.state_dim is not None and actions.state_low is None)
+        if is_unscaled and isinstance(policy.processor, OpenVLAProcessor):
+            logging.getLogger("sapwood").warning(
+                "OpenVLA learned actions and states that were scaled to [-1, 1], but `actions` lacks the bounds to "
+                "convert them for the robot. Name the checkpoint's data set: `ActionTokens(..., statistics=KEY)`."
+            )
 
     def act(
         self, observations: Sequence[Observation], *, temperature: float = 0.0, seed: int | None = None
@@ -39,8 +47,10 @@ class Agent:
         """[observations, chunk, action_dim] the robot's next actions, greedy by default."""
         return self.decode(self.sample(observations, temperature=temperature, seed=seed))
 
-    def sample(self, observations: Sequence[Observation], *, temperature: float, seed: int | None = None) -> Rollouts:
-        """One row for each observation, from one batched call."""
+    def sample(
+        self, observations: Sequence[Observation], *, temperature: float, seed: int | Sequence[int] | None = None
+    ) -> Rollouts:
+        """One row for each observation, from one batched call. `seed` may list one for each."""
         rows = [self.inputs(observation) for observation in observations]
         prompts, media = ([row[name] for row in rows] for name in ("prompt", "media"))
         return sample(
@@ -61,13 +71,15 @@ class Agent:
         if (attended := media.pop("attention_mask", None)) is not None:
             prompt = prompt[torch.as_tensor(attended).flatten().bool()]
         if observation.state is not None and self.actions.decoding == "parallel":
-            media["proprio"] = torch.from_numpy(observation.state)[None]
+            media["proprio"] = torch.from_numpy(self.actions.scale_state(observation.state))[None]
         return {"prompt": prompt.tolist(), "media": media}
 
 
 def _own_encoder(policy: Policy) -> EncodeObservation:
     if callable(encode := getattr(policy.model, "encode", None)):
         return encode
+    if isinstance(policy.processor, OpenVLAProcessor):
+        return policy.processor.encode
     if policy.processor is not None:
         return partial(_chat_inputs, policy.processor)
     raise ValueError(

@@ -10,6 +10,8 @@ from sapwood.models.traits import Traits
 from sapwood.policies import Policy
 from sapwood.policies.actions import ACTIONS_FILE, ActionTokens
 from sapwood.robots.module_policy import WEIGHTS_FILE, ModulePolicy
+from sapwood.robots.openvla.model import OpenVLA
+from sapwood.robots.openvla.policy import OFTPolicy, OpenVLAPolicy
 from sapwood.robots.small_vla import SETTINGS_FILE, SmallVLA
 from sapwood.robots.vision_policy import ChunkPolicy, VisionPolicy, load_state_projection
 
@@ -31,7 +33,7 @@ def open_export(folder: Path) -> tuple[nn.Module | Path, ActionTokens] | None:
 
 def is_module_policy(model: nn.Module) -> bool:
     """Whether it lays out its own inputs. OpenVLA's remote code is a transformers model too, but does."""
-    return not type(model).forward.__module__.startswith("transformers.models.")
+    return not isinstance(model, OpenVLA) and not type(model).forward.__module__.startswith("transformers.models.")
 
 
 def module_policy(model: nn.Module, actions: ActionTokens, *, layout: str, value_head: bool, **settings: Any) -> Policy:
@@ -44,6 +46,9 @@ def module_policy(model: nn.Module, actions: ActionTokens, *, layout: str, value
 
 
 def vision_policy(model: Any, traits: Traits, actions: ActionTokens, source: Source | None, **settings: Any) -> Policy:
+    if isinstance(model, OpenVLA):
+        kind = OpenVLAPolicy if actions.decoding == "autoregressive" else OFTPolicy
+        return kind(model, traits, actions, **settings)
     if actions.decoding == "autoregressive":
         return VisionPolicy(model, traits, actions, **settings)
     return ChunkPolicy(model, traits, actions, load_state_projection(model, actions.state_dim, source), **settings)

@@ -26,6 +26,7 @@ from sapwood.policies.base import DrawTokens, weights_under
 from sapwood.policies.language import LanguagePolicy
 from sapwood.policies.memory import prefill_tokens
 from sapwood.robots.drawing import check_action_ids, draw_chunks, responses
+from sapwood.robots.plain_chunks import PlainChunks
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.media import media_contents
 
@@ -90,8 +91,14 @@ class ChunkPolicy(VisionPolicy):
         stop_tokens = end_tokens(model, self.tokenizer)
         if not stop_tokens:
             raise ValueError("Parallel decoding ends each row with a stop token. Set the model's `eos_token_id`.")
-        self._stop, self._blank = stop_tokens[0], self.media.text_token
+        self.stop_token, self._blank = stop_tokens[0], self.media.text_token
         self.state_projection = state_projection
+
+    @property
+    def state_projector(self) -> nn.Module:
+        """If it has a `state_dim`: what makes a token of the state."""
+        assert self.state_projection is not None
+        return self.state_projection
 
     def _change_layout(self, layout: str) -> None:
         if layout not in ("auto", "packed", "rows"):
@@ -116,10 +123,10 @@ class ChunkPolicy(VisionPolicy):
                     f": `media` has {found}, but the policy's `state_dim` is {size}. "
                     "Pass `ActionTokens(state_dim=P)` and a state of shape [1, P], or neither.",
                 )
-        super().check(self._laid_out(batch))
+        super().check(self._whole_rows(batch))
 
     def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> Sequence[Pass]:
-        laid = self._laid_out(batch)
+        laid = self._whole_rows(batch)
         starts = np.array([len(prompt) for prompt in laid.column("prompt")], dtype=np.int64)
         parts: list[list[int]] = []
         room = 0
@@ -138,7 +145,7 @@ class ChunkPolicy(VisionPolicy):
         return replace(features, head=_part_of_head(features.head, own), logits=logits, first_id=own.start)
 
     def _inputs(self, work: Pass, batch: Rollouts) -> Inputs:
-        laid = self._laid_out(batch)
+        laid = self._whole_rows(batch)
         inputs = tree_inputs(self.media, work, laid, self.device)
         arguments = dict(inputs.arguments)
         if "input_ids" in arguments:
@@ -148,14 +155,23 @@ class ChunkPolicy(VisionPolicy):
         place_in_response = work.depth - prompt_lengths[row_of_token]
         is_action = (place_in_response >= 0) & (place_in_response < batch.lengths[work.owner])
         embeddings = arguments["inputs_embeds"].masked_fill(self.send(is_action)[:, None], 0)
-        if self.state_projection is not None:
-            slots = np.array([self._state_slot(prompt) for prompt in batch[rows].column("prompt")])
+        if self.actions.state_dim is not None:
+            slots = np.array([self._state_slot(prompt) for prompt in laid[rows].column("prompt")])
             places = np.flatnonzero(work.depth == slots[row_of_token])
             states = torch.cat([media["proprio"] for media in batch[rows].column("media")])
             states = upload(states, embeddings.device)[self.send(row_of_token[places])]
-            tokens = self.state_projection(states.to(self.state_projection.weight.dtype))
+            tokens = self._state_tokens(states)
             embeddings = embeddings.index_copy(1, self.send(places), tokens.to(embeddings.dtype)[None])
         return replace(inputs, arguments=arguments | {"inputs_embeds": embeddings})
+
+    def _state_tokens(self, states: Tensor) -> Tensor:
+        projector = self.state_projector
+        return projector(states.to(next(projector.parameters()).dtype))
+
+    def plain_form(self, batch: Rollouts) -> tuple[Any, Rollouts]:
+        (length,) = set(batch.lengths.tolist())
+        plain = PlainChunks(self.model, self.actions.ids, length, self.stop_token, self._state_slot, self._state_tokens)
+        return plain, self.laid_out(batch)
 
     def check_prompts(self, prompts: Rollouts, max_new_tokens: int) -> None:
         self._check_inputs(self._with_blank_responses(prompts, max_new_tokens))
@@ -185,24 +201,25 @@ class ChunkPolicy(VisionPolicy):
         """After the last placeholder, or else after the first token."""
         return int(np.flatnonzero(np.isin(prompt, list(self.media.tokens.values()))).max(initial=0)) + 1
 
-    def _laid_out(self, batch: Rollouts) -> Rollouts:
+    def _whole_rows(self, batch: Rollouts) -> Rollouts:
         """The batch as the model reads it, with blanks where `_inputs` puts other embeddings. It scores the same."""
-        known = _LAID_OUT.setdefault(batch, {})
-        if (key := (self._stop, self.actions.state_dim, *self.media.tokens.values())) not in known:
+        known = _WHOLE_ROWS.setdefault(batch, {})
+        if (key := (self.stop_token, self.actions.state_dim, *self.media.tokens.values())) not in known:
             rows = []
+            given = self.laid_out(batch)
             for prompt, media, mask in zip(
-                batch.column("prompt"), batch.column("media", {}), batch.split(batch.mask), strict=True
+                given.column("prompt"), given.column("media", {}), given.split(given.mask), strict=True
             ):
-                if self.state_projection is not None:
+                if self.actions.state_dim is not None:
                     prompt = np.insert(prompt, self._state_slot(prompt), self._blank)
                     media = {name: x for name, x in media_contents(media).items() if name != "proprio"}
-                response = np.append(np.full(len(mask), self._blank), self._stop)
+                response = np.append(np.full(len(mask), self._blank), self.stop_token)
                 rows.append({"prompt": prompt, "response": response, "mask": np.append(mask, False), "media": media})
             known[key] = Rollouts.from_rows(rows)
         return known[key]
 
 
-_LAID_OUT: WeakKeyDictionary[Rollouts, dict[tuple[int | None, ...], Rollouts]] = WeakKeyDictionary()
+_WHOLE_ROWS: WeakKeyDictionary[Rollouts, dict[tuple[int | None, ...], Rollouts]] = WeakKeyDictionary()
 
 
 def _packed(laid: Rollouts, rows: np.ndarray, prompt_lengths: np.ndarray) -> Pass:

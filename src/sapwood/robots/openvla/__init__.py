@@ -1,0 +1,1 @@
+"""OpenVLA and OpenVLA-OFT checkpoints as they are published, without their remote code."""

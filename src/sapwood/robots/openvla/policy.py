@@ -1,0 +1,107 @@
+"""OpenVLA and OpenVLA-OFT as policies. Rows are the original's: their prompts have no placeholders for patches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from sapwood.errors import RowError
+from sapwood.models.export import export_model
+from sapwood.models.features import Features
+from sapwood.models.media import naming_row
+from sapwood.models.prefix import Prefix
+from sapwood.models.traits import Traits
+from sapwood.plan import Pass
+from sapwood.policies.actions import ActionTokens
+from sapwood.policies.base import weights_under
+from sapwood.policies.value_head import VALUE_HEAD_FILE
+from sapwood.robots.openvla.checkpoint import read_state_projector, state_projector_file
+from sapwood.robots.openvla.model import OpenVLA
+from sapwood.robots.vision_policy import ChunkPolicy, VisionPolicy
+from sapwood.rollouts import Rollouts
+from sapwood.rollouts.media import media_contents
+
+_WITH_PLACEHOLDERS: WeakKeyDictionary[Rollouts, dict[int, Rollouts]] = WeakKeyDictionary()
+
+
+class OpenVLAPolicy(VisionPolicy):
+    """Autoregressive. Calls that see the same frames share their patches and their prompt, in a tree."""
+
+    def laid_out(self, batch: Rollouts) -> Rollouts:
+        return with_placeholders(self.model, batch)
+
+    def check(self, batch: Rollouts) -> None:
+        super().check(self.laid_out(batch))
+
+    def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> Sequence[Pass]:
+        return super().plan(self.laid_out(batch), rows, max_tokens, hold)
+
+    def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
+        return super().features(work, self.laid_out(batch), prefix)
+
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
+        return super().hold(work, self.laid_out(batch), prefix)
+
+    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+        _export(self, folder, weights, merge)
+
+
+class OFTPolicy(ChunkPolicy):
+    """Parallel decoding. The state's projector is part of the model, under the name that SimpleVLA-RL saves."""
+
+    def __init__(self, model: OpenVLA, traits: Traits, actions: ActionTokens, **settings: Any) -> None:
+        if actions.state_dim != model.config.state_dim:
+            raise ValueError(f"`state_dim` is {actions.state_dim}, but the model's is {model.config.state_dim}.")
+        super().__init__(model, traits, actions, None, **settings)
+        self.stop_token = model.config.text_config.eos_token_id
+
+    @property
+    def state_projector(self) -> nn.Module:
+        return self.model.proprio_projector
+
+    def laid_out(self, batch: Rollouts) -> Rollouts:
+        return with_placeholders(self.model, batch)
+
+    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+        _export(self, folder, weights, merge)
+
+
+def with_placeholders(model: OpenVLA, batch: Rollouts) -> Rollouts:
+    """The batch with a placeholder for each patch after each prompt's first token, unless it has them already."""
+    token = model.config.image_token_id
+    if token in _WITH_PLACEHOLDERS.get(batch, ()):
+        return _WITH_PLACEHOLDERS[batch][token]
+    prompts, contents, changed = [], [], False
+    for index, (prompt, media) in enumerate(zip(batch.column("prompt"), batch.column("media", {}), strict=True)):
+        if "pixel_values" not in media:
+            raise RowError("Row ", index, ": `media` has no `pixel_values`, which OpenVLA needs.")
+        if not (prompt == token).any():
+            with naming_row(index):
+                prompt = np.insert(prompt, 1, np.full(model.count_patches(media["pixel_values"]), token))
+            changed = True
+        prompts.append(prompt)
+        contents.append(media_contents(media))
+    if not changed:
+        return batch
+    laid = batch.with_columns(prompt=prompts, media=contents)
+    _WITH_PLACEHOLDERS.setdefault(batch, {})[token] = laid
+    return laid
+
+
+def _export(policy: VisionPolicy, folder: Path, weights: dict[str, Tensor], merge: bool) -> None:
+    export_model(policy.model, weights_under("model.", weights), folder, merge)
+    policy.actions.save(folder)
+    if policy.value_head is not None:
+        save_file(weights_under("value_head.", weights), folder / VALUE_HEAD_FILE)
+    if policy.has_adapter and not merge:
+        return  # its base has all the rest
+    # The checkpoint's own files replace what this version of transformers wrote, which the original cannot read.
+    files = dict(policy.model.companions)
+    if policy.actions.state_dim is not None:
+        files |= state_projector_file(read_state_projector(folder))  # as it was saved, with any adapter merged in
+    for name, contents in files.items():
+        (folder / name).write_bytes(contents)
