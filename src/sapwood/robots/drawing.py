@@ -25,6 +25,12 @@ def check_action_ids(batch: Rollouts, actions: ActionTokens) -> None:
         )
 
 
+def check_pixels(batch: Rollouts) -> None:
+    for index, media in enumerate(batch.column("media", {})):
+        if "pixel_values" not in media:
+            raise RowError("Row ", index, ": `media` has no `pixel_values`, which this robot's model needs.")
+
+
 def draw_chunks(
     logits: Tensor, numbers: np.ndarray, draw: DrawTokens, actions: ActionTokens
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from sapwood.plan import Pass, plan_passes
 from sapwood.policies.actions import ActionTokens
 from sapwood.policies.base import DrawTokens, Policy, weights_under
 from sapwood.policies.truncation import check_kept_ids
-from sapwood.robots.drawing import check_action_ids, draw_chunks, responses
+from sapwood.robots.causality import warning_if_causal
+from sapwood.robots.drawing import check_action_ids, check_pixels, draw_chunks, responses
 from sapwood.rollouts import Rollouts
 
 WEIGHTS_FILE = "model.safetensors"
@@ -39,6 +41,7 @@ class ModulePolicy(Policy):
         super().__init__(model, layout="rows", **settings)
         self.actions = actions
         self._parallel = actions.decoding == "parallel"
+        self._attention_is_known = False
 
     def check(self, batch: Rollouts) -> None:
         self._check_media(batch)
@@ -50,9 +53,8 @@ class ModulePolicy(Policy):
                 raise RowError("Row ", index, f": `response` holds {response.min()}, and the model reads every token.")
 
     def _check_media(self, batch: Rollouts) -> None:
+        check_pixels(batch)
         for index, media in enumerate(batch.column("media", {})):
-            if "pixel_values" not in media:
-                raise RowError("Row ", index, ": `media` has no `pixel_values`, which a robot's module needs.")
             for name, tensor in media.items():
                 if tensor.shape[:1] != (1,):
                     raise RowError(
@@ -115,7 +117,10 @@ class ModulePolicy(Policy):
 
     def _chunk_logits(self, batch: Rollouts, rows: np.ndarray, length: int) -> Tensor:
         """[R, K, bins]."""
-        logits, ids = self._call(batch, rows, _prompts(batch, rows)), self.actions.ids
+        with nullcontext() if self._attention_is_known else warning_if_causal(self.model, length):
+            logits = self._call(batch, rows, _prompts(batch, rows))
+        self._attention_is_known = True
+        ids = self.actions.ids
         if logits.shape[1] != length:
             raise RowError(
                 "Row ",

@@ -1,7 +1,6 @@
 """Reading an OpenVLA checkpoint from a folder or the hub, and writing one that the original code reads."""
 
 import io
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -90,7 +89,7 @@ class Checkpoint:
             yield
         except KeyError as error:
             raise ValueError(f"{self._base.name} is not a whole OpenVLA checkpoint: it has no {error}.") from None
-        except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError) as error:
+        except (SafetensorError, RuntimeError) as error:
             raise ValueError(f"Cannot load the weights of {self._base.name}. Are they whole? {error}") from error
 
     def _data_sets(self) -> dict[str, Any]:
@@ -128,7 +127,10 @@ def read_state_projector(folder: Path) -> dict[str, Tensor]:
     if len(files) > 1:
         names = ", ".join(path.name for path in files)
         raise ValueError(f"{folder} has several state projectors ({names}). Keep only the one that fits its weights.")
-    weights = torch.load(files[0], map_location="cpu", weights_only=True)
+    try:
+        weights = torch.load(files[0], map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler fails in many ways
+        raise ValueError(f"Cannot load the weights in {files[0]}. Are they whole, and only tensors?") from error
     return {name.removeprefix("module."): weight for name, weight in weights.items()}
 
 

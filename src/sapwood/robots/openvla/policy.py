@@ -9,7 +9,6 @@ import numpy as np
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sapwood.errors import RowError
 from sapwood.models.export import export_model
 from sapwood.models.features import Features
 from sapwood.models.media import naming_row
@@ -19,6 +18,7 @@ from sapwood.plan import Pass
 from sapwood.policies.actions import ActionTokens
 from sapwood.policies.base import weights_under
 from sapwood.policies.value_head import VALUE_HEAD_FILE
+from sapwood.robots.drawing import check_pixels
 from sapwood.robots.openvla.checkpoint import read_state_projector, state_projector_file
 from sapwood.robots.openvla.model import OpenVLA
 from sapwood.robots.vision_policy import ChunkPolicy, VisionPolicy
@@ -35,6 +35,7 @@ class OpenVLAPolicy(VisionPolicy):
         return with_placeholders(self.model, batch)
 
     def check(self, batch: Rollouts) -> None:
+        check_pixels(batch)
         super().check(self.laid_out(batch))
 
     def plan(self, batch: Rollouts, rows: np.ndarray, max_tokens: int, hold: bool) -> Sequence[Pass]:
@@ -66,6 +67,10 @@ class OFTPolicy(ChunkPolicy):
     def laid_out(self, batch: Rollouts) -> Rollouts:
         return with_placeholders(self.model, batch)
 
+    def _check_inputs(self, batch: Rollouts) -> None:
+        check_pixels(batch)
+        super()._check_inputs(batch)
+
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
         _export(self, folder, weights, merge)
 
@@ -77,9 +82,8 @@ def with_placeholders(model: OpenVLA, batch: Rollouts) -> Rollouts:
         return _WITH_PLACEHOLDERS[batch][token]
     prompts, contents, changed = [], [], False
     for index, (prompt, media) in enumerate(zip(batch.column("prompt"), batch.column("media", {}), strict=True)):
-        if "pixel_values" not in media:
-            raise RowError("Row ", index, ": `media` has no `pixel_values`, which OpenVLA needs.")
-        if not (prompt == token).any():
+        # A rank has no media for the rows that other ranks compute.
+        if "pixel_values" in media and token not in prompt:
             with naming_row(index):
                 prompt = np.insert(prompt, 1, np.full(model.count_patches(media["pixel_values"]), token))
             changed = True
