@@ -1,15 +1,18 @@
 """From an example's text to the policy's tokens."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
+from sapwood.chat.endings import Endings
 from sapwood.chat.images import locate_image, open_image, with_image_parts
-from sapwood.chat.messages import Messages, as_messages
+from sapwood.chat.messages import Messages, Tools, as_messages
+from sapwood.chat.reading import Reader, Reply
+from sapwood.chat.template import Template, Unwritable
 from sapwood.config.project import Project
 from sapwood.config.schema import Data
 from sapwood.data.examples import Example, column_images
@@ -17,6 +20,8 @@ from sapwood.textfiles import read_text
 
 # Text longer than this, for each token allowed, is over-long without being tokenised.
 MAX_BYTES_PER_TOKEN = 64
+# No token reaches back further than this into the text before it.
+_CONTEXT_CHARACTERS = 256
 _PLACEHOLDER = "\ue000reply\ue000"
 
 
@@ -38,8 +43,9 @@ def utf8_size(text: str, example: Example) -> int:
 class Encoder:
     """Turns conversations into tokens through the model's chat template, and tokens into text.
 
-    `settings` is the `[data]` section. `tools` are functions that the template describes to the model. A model that
-    reads images needs its `processor`. `project` finds the file that `settings.chat_template` names.
+    `settings` is the `[data]` section. `tools` are functions or JSON schemas, which the template describes to the
+    model. A model that reads images needs its `processor`. `end_tokens` are those that the model's settings name.
+    `project` finds the file that `settings.chat_template` names.
     """
 
     def __init__(
@@ -48,22 +54,42 @@ class Encoder:
         settings: Data | None = None,
         *,
         processor: Any = None,
-        tools: Sequence[Callable[..., Any]] = (),
+        tools: Sequence[Callable[..., Any] | dict[str, Any]] = (),
+        end_tokens: Sequence[int] = (),
         project: Project | None = None,
     ) -> None:
         settings = settings or Data()
         self.tokenizer = tokenizer
         self.processor = processor
         self.settings = settings
-        self._template_owner = processor or tokenizer
+        owner = processor or tokenizer
         if settings.chat_template is not None:
             # On the tokenizer itself, so that the export carries it.
             path = (project or Project(Path())).path(settings.chat_template, "data.chat_template")
-            self._template_owner.chat_template = read_text(path)
-        self.has_template = bool(self._template_owner.chat_template)
-        self._template_options = settings.template_options | ({"tools": list(tools)} if tools else {})
+            owner.chat_template = read_text(path)
+        self.has_template = bool(owner.chat_template)
+        options = dict(settings.template_options)
+        listed_tools = options.pop("tools", None) or ()
+        self.template = Template(owner, options, prefers_parts=processor is not None)
+        self.tools: Tools = _schemas(tools or listed_tools)
+        self._declared_ends = list(end_tokens)
         chat_is_implied = settings.system is not None or bool(tools) or (self.has_template and bool(settings.prefill))
         self._text_is_a_message = chat_is_implied if settings.chat is None else settings.chat
+
+    @cached_property
+    def endings(self) -> Endings:
+        return Endings(self.template, self.tokenizer, self._declared_ends)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.tokenizer, self.template, self.endings, self.settings.prefill)
+
+    def with_tools(self, tools: Sequence[Callable[..., Any] | dict[str, Any]]) -> "Encoder":
+        """The same encoder with other tools, such as those of one request or one environment. It is cheap."""
+        other = copy.copy(self)
+        other.endings, other.reader = self.endings, self.reader
+        other.tools = _schemas(tools)
+        return other
 
     def conversation(self, prompt: str | Messages, example: Example) -> str | Messages:
         """`prompt` with the system message, or as plain text if it is that and stays so."""
@@ -76,27 +102,26 @@ class Encoder:
                 f"{example.where}: the model has no chat template. Name a Jinja file with `data.chat_template`, "
                 "or give plain text and set `data.chat = false`."
             )
-        # Arrow gives every message every key that any has, and templates test whether a key is there.
-        prompt = [{key: value for key, value in message.items() if value is not None} for message in prompt]
-        if self.settings.system is None or prompt[0]["role"] == "system":
-            return prompt
-        return [{"role": "system", "content": self.settings.system}, *prompt]
+        return self.with_system(prompt)
+
+    def with_system(self, messages: Messages) -> Messages:
+        # Arrow gives every message every key that any has.
+        messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        if self.settings.system is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.settings.system}, *messages]
 
     def render(self, conversation: str | Messages, example: Example, *, opened: bool = True) -> str:
-        """As text. If `opened`, it ends where the model goes on: a last assistant message is left unfinished."""
+        """As text. If `opened`, it ends where the model goes on: a last assistant message is left unfinished.
+
+        Messages may have OpenAI's shape, with arguments as JSON text and results that give only `tool_call_id`.
+        """
         if isinstance(conversation, str):
             return conversation
-        continues = opened and conversation[-1]["role"] == "assistant"
         try:
-            return self._template_owner.apply_chat_template(
-                self._with_images(conversation, example)[0],
-                tokenize=False,
-                add_generation_prompt=opened and not continues,
-                continue_final_message=continues,
-                **self._template_options,
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"{example.where}: the chat template cannot take these messages: {error}") from None
+            return self.template.render(self._with_images(conversation, example)[0], self.tools, opened=opened)
+        except Unwritable as error:
+            raise ValueError(f"{example.where}: {error}") from None
 
     def prompt(self, conversation: str | Messages, example: Example, text: str | None = None) -> Prompt:
         """The tokens of `text`, by default the opened conversation and the prefill."""
@@ -130,8 +155,43 @@ class Encoder:
     def tokens(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def tokens_after(self, before: str, text: str) -> list[int]:
+        """The tokens that `text` has where it follows `before`. Alone, SentencePiece would begin it with a space."""
+        # If a token would span the two, any other text that keeps them apart will do.
+        for context in (before[-_CONTEXT_CHARACTERS:], "\n", "0"):
+            first, both = self.tokens(context), self.tokens(context + text)
+            if both[: len(first)] == first:
+                return both[len(first) :]
+        return self.tokens(text)
+
     def text(self, ids: Sequence[int]) -> str:
+        """For showing a prompt: it has no special tokens. A reply's tags must stay, so use `read` for that."""
         return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def read(self, prompt: Sequence[int], sampled: Sequence[int]) -> Reply:
+        """The turn `sampled`, which followed the tokens `prompt`. Calls are read only if the encoder has tools."""
+        return self.reader.read(prompt, sampled, self.tools)
+
+    def continuation(
+        self, before: str | Messages, sampled: Sequence[int], added: Messages, example: Example
+    ) -> list[int] | None:
+        """The tokens from the end of a sampled turn to the start of the next, or None if the template rewrites.
+
+        `before` is the conversation that `sampled` followed. `added` is that turn's message and then the answers to it.
+        With None, a server would show the model something else than it saw and wrote, as when thoughts are dropped, or
+        new images. The next turn is then a row of its own, with `prompt([*before, *added], example)`.
+        """
+        prefill = self.settings.prefill
+        if isinstance(before, str):
+            answers = "".join(message["content"] for message in added[1:])
+            return self.tokens_after(self.tokenizer.decode(sampled), answers + prefill)
+        after = [*before, *added]
+        if len(self._images(after, example)) != len(self._images(before, example)):
+            return None
+        opening = self.render(before, example) + prefill
+        seen = opening + self.reader.text_after(self.tokens(opening[-_CONTEXT_CHARACTERS:]), sampled)
+        shown = self.render(after, example) + prefill
+        return self.tokens_after(seen, shown[len(seen) :]) if shown.startswith(seen) else None
 
     def reply(self, before: str | Messages, reply: str | Messages, example: Example) -> tuple[str, str]:
         """A written reply, as the text that the model is given and the text that it should write."""
@@ -166,14 +226,14 @@ class Encoder:
 
     def _with_images(self, messages: Messages, example: Example) -> tuple[Messages, list[Any]]:
         in_parts, images = with_image_parts(messages, column_images(example, self.settings.images), example.where)
-        if self.processor is not None:
-            return in_parts, images
-        if images:
+        if images and self.processor is None:
             raise ValueError(
                 f'{example.where} has images, but the model reads only text. Set `data.images = ""` to ignore them.'
             )
-        return [message | {"content": _joined_text(message["content"])} for message in in_parts], []
+        return in_parts, images
 
 
-def _joined_text(parts: list[dict[str, Any]]) -> str:
-    return "".join(part.get("text") or "" for part in parts)
+def _schemas(tools: Sequence[Callable[..., Any] | dict[str, Any]]) -> Tools:
+    from transformers.utils import get_json_schema
+
+    return [tool if isinstance(tool, dict) else get_json_schema(tool) for tool in tools]

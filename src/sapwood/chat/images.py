@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from sapwood.chat.messages import Messages
+from sapwood.chat.messages import Messages, parts_of
 from sapwood.data.examples import Example
 from sapwood.errors import require
 
 
 def with_image_parts(messages: Messages, from_column: list[Any], where: str) -> tuple[Messages, list[Any]]:
     """Messages as processors take them, with a part for each image, and the images in order."""
-    messages = [message | {"content": _parts(message.get("content"))} for message in messages]
+    messages = [message | {"content": parts_of(message.get("content"))} for message in messages]
     slots = [part for message in messages for part in message["content"] if part.get("type") == "image"]
     inline = [_inline_image(part) for part in slots]
     if not slots:
@@ -30,10 +30,6 @@ def with_image_parts(messages: Messages, from_column: list[Any], where: str) -> 
 def _inline_image(part: dict[str, Any]) -> Any:
     """The image that a part holds itself, or None if it only marks the place of one from the column."""
     return part.get("image") or part.get("path") or part.get("url") or None
-
-
-def _parts(content: Any) -> list[dict[str, Any]]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def locate_image(source: Any, example: Example) -> Any:

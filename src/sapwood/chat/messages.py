@@ -1,11 +1,18 @@
 """Conversations as users write them, and the check that they are well formed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sapwood.data.examples import Example, require_column
 from sapwood.errors import nearest, suggest
 
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]
+Messages = list[Message]
+#: Tools as JSON schemas, in OpenAI's shape.
+Tools = Sequence[dict[str, Any]]
+
+#: Where data sets and templates keep a message's thought.
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 
@@ -20,6 +27,53 @@ def prompt_of(example: Example, column: str) -> Any:
 def as_messages(prompt: str | Messages) -> Messages:
     """Plain text becomes a user's message."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def parts_of(content: Any) -> list[dict[str, Any]]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+
+
+def text_of(content: Any) -> str:
+    return "".join(part.get("text") or "" for part in parts_of(content) if part.get("type") != "thinking")
+
+
+def thought_of(message: Message) -> str:
+    """The thought that a message holds apart from its text."""
+    for key in THOUGHT_KEYS:
+        if isinstance(message.get(key), str) and message[key]:
+            return message[key]
+    parts = [part for part in parts_of(message.get("content")) if part.get("type") == "thinking"]
+    return "".join(part.get("thinking") or part.get("text") or "" for part in parts)
+
+
+def tool_name(tool: dict[str, Any]) -> str:
+    """The name in a tool's schema, or in a call."""
+    return tool.get("function", tool)["name"]
+
+
+def with_call_ids(messages: Messages, *, make_up: bool) -> Messages:
+    """Each result with the `name` of its call. If `make_up`, calls and results without ids get them."""
+    linked = []
+    unanswered: list[dict[str, Any]] = []
+    for place, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            if make_up:  # nine letters and digits, as Mistral's templates demand
+                calls = [call | {"id": call.get("id") or f"c{place:05}{n:03}"} for n, call in enumerate(calls)]
+            message, unanswered = message | {"tool_calls": calls}, list(calls)
+        elif message["role"] == "tool" and (call := _call_of(message, unanswered)) is not None:
+            unanswered.remove(call)
+            message = message | {"name": message.get("name") or tool_name(call)}
+            if call.get("id") and not message.get("tool_call_id"):
+                message["tool_call_id"] = call["id"]
+        linked.append(message)
+    return linked
+
+
+def _call_of(result: Message, calls: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The call that it answers: the one with its id, or else the first with its name, or else the first."""
+    by_id = [call for call in calls if call.get("id") and call["id"] == result.get("tool_call_id")]
+    by_name = [call for call in calls if tool_name(call) == result.get("name")]
+    return next(iter(by_id or by_name or calls), None)
 
 
 def check_messages(value: Any, example: Example, column: str) -> None:

@@ -27,7 +27,14 @@ class TextTask(Task):
         if policy.tokenizer is None:
             raise ValueError("`model` came without a tokenizer. Save one in its folder, or name one with `tokenizer`.")
         config = self.config
-        return Encoder(policy.tokenizer, config.data, processor=policy.processor, tools=tools, project=config.project)
+        return Encoder(
+            policy.tokenizer,
+            config.data,
+            processor=policy.processor,
+            tools=tools,
+            end_tokens=policy.end_tokens(),
+            project=config.project,
+        )
 
     def record_content(self, key: str, examples: Sequence[Example]) -> None:
         """So that the run is not resumed on other data."""

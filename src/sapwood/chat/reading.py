@@ -1,0 +1,188 @@
+"""From a sampled reply to a message, with transformers' `parse_response`."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sapwood.chat import trial
+from sapwood.chat.endings import Endings
+from sapwood.chat.formats import BARE_JSON, CALL_FORMATS, TAGGED_JSON, THINK, CallFormat, response_template
+from sapwood.chat.messages import Message, Tools, thought_of
+from sapwood.chat.template import Template
+
+# Enough to hold the start of a turn, which is all that the parser needs of a prompt.
+_PROMPT_TAIL_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the model said in one turn."""
+
+    #: As a server returns it: `role` and `content`, and `reasoning_content` and `tool_calls` if there are any. A call
+    #: is `{"type": "function", "function": {"name": ..., "arguments": {...}}}`. `data.prefill` is part of it.
+    message: Message
+    #: All that was sampled, thoughts and tags included, without the tokens that frame a turn. It is what reward
+    #: functions get when there are no tools. A thought that the prompt opened and that never ends has its mark here.
+    text: str
+    #: Why a call could not be read, in words for the model. No call is then made, and all stay in `content`.
+    error: str | None = None
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return self.message.get("tool_calls", [])
+
+
+class MalformedCall(ValueError):
+    """The reply begins a tool call, and does not keep to its format."""
+
+
+class Reader:
+    """Reads replies in the model's own format: by its tokenizer's `response_template`, or else by a known one."""
+
+    def __init__(self, tokenizer: Any, template: Template, endings: Endings, prefill: str = "") -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._endings = endings
+        self._prefill = prefill
+        self._thought = template.thought or THINK
+        self._own = getattr(tokenizer, "response_template", None) if template.source else None
+
+    def read(self, prompt: Sequence[int], sampled: Sequence[int], tools: Tools = ()) -> Reply:
+        """With no `tools`, what looks like a call is only text."""
+        tail = list(prompt[-_PROMPT_TAIL_TOKENS - len(self._prefill) :])
+        before = self._decode(tail).removesuffix(self._prefill)
+        ends = len(sampled) > 0 and sampled[-1] in self._endings.ids.values()
+        said = self._prefill + self.text_after(tail, sampled[:-1] if ends else sampled)
+        end = self._decode(sampled[-1:]) if ends else ""
+        error = None
+        try:
+            message = self._message(before, said, end, tools, self._call_formats if tools else ())
+        except MalformedCall as malformed:
+            message, error = self._message(before, said, end, (), ()), str(malformed)
+        text = self._decode([token for token in sampled if token not in self._framing])
+        if self._opens_thought(before + self._prefill) and self._thought.close not in text:
+            text = self._thought.open + text
+        return Reply(message, text, error)
+
+    def text_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """Decoded alone, a SentencePiece reply would lose its first space."""
+        context = self._decode(before[-4:])
+        whole = self._decode([*before[-4:], *ids])
+        return whole[len(context) :] if whole.startswith(context) else self._decode(ids)
+
+    @property
+    def reads_calls(self) -> bool:
+        return bool(self._call_formats)
+
+    @property
+    def has_own_call_format(self) -> bool:
+        return self._own is not None and "tool_calls" in self._own["fields"]
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _framing(self) -> set[int]:
+        """The special tokens that a user's turn is made of, and such as padding. Any other may be a tag."""
+        tokenizer = self._tokenizer
+        around = self._template.try_to_render([trial.ASK]) if self._template.source else ""
+        named = {text for text in tokenizer.special_tokens_map.values() if isinstance(text, str)}
+        tags = self._thought.open + self._thought.close
+        framing = {
+            token
+            for token, added in tokenizer.added_tokens_decoder.items()
+            if added.special and added.content not in tags and (added.content in around or added.content in named)
+        }
+        return framing | set(self._endings.ids.values())
+
+    @cached_property
+    def _call_formats(self) -> tuple[CallFormat | None, ...]:
+        """Those to try in turn. None stands for the tokenizer's own."""
+        own = (None,) if self.has_own_call_format else ()
+        if not self._template.writes_calls:
+            return own or (TAGGED_JSON, BARE_JSON)
+        written = self._template.try_to_render([trial.ASK, trial.calling()], [trial.TOOL], opened=False)
+        before, said = self._split(written)
+        for calls in (*own, *CALL_FORMATS):
+            try:
+                message = self._message(before, *self._endings.cut(said), [trial.TOOL], [calls])
+            except MalformedCall:
+                continue
+            if message.get("tool_calls") == [trial.CALL]:
+                return (calls,)
+        return ()
+
+    def _split(self, written: str) -> tuple[str, str]:
+        """A trial conversation, as what comes before the reply and the reply."""
+        opening = self._template.try_to_render([trial.ASK], [trial.TOOL])
+        if not written.startswith(opening):
+            opening = self._thought.without_last_marks(opening)
+        return (opening, written[len(opening) :]) if written.startswith(opening) else ("", "")
+
+    def _opens_thought(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self._thought.open.rstrip())
+
+    def _message(self, before: str, said: str, end: str, tools: Tools, formats: Sequence[CallFormat | None]) -> Message:
+        for calls in formats:
+            parsed = self._parse(before, said, end, tools, calls, uses_own=calls is None)
+            self._check_no_call_is_left(parsed.get("content") or "", calls)
+            if found := parsed.get("tool_calls"):
+                listed = found if isinstance(found, list) else [found]
+                return self._from_parsed(parsed, calls is None) | {"tool_calls": list(map(_checked_call, listed))}
+        if self._own is None and self._template.thought is None:
+            return {"role": "assistant", "content": said}
+        uses_own = self._own is not None
+        try:
+            return self._from_parsed(self._parse(before, said, end, (), None, uses_own), uses_own)
+        except MalformedCall:  # only a tokenizer's own template can ask for more than text
+            return {"role": "assistant", "content": said}
+
+    def _parse(
+        self, before: str, said: str, end: str, tools: Tools, calls: CallFormat | None, uses_own: bool
+    ) -> dict[str, Any]:
+        if self._own is not None and uses_own:
+            fields = {name: field for name, field in self._own["fields"].items() if tools or name != "tool_calls"}
+            schema, prefix, said = self._own | {"fields": fields}, before, said + end
+        else:
+            schema = response_template(self._thought, calls)
+            prefix = self._thought.open if self._opens_thought(before) else ""
+        try:
+            return self._tokenizer.parse_response(said, schema, prefix=prefix, tools=list(tools))
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+            cause = error.__cause__ or error
+            raise MalformedCall(f"{type(cause).__name__}: {cause!s:.200}") from None
+
+    def _check_no_call_is_left(self, content: str, calls: CallFormat | None) -> None:
+        if calls is None:
+            signs = [sign for known in CALL_FORMATS for sign in known.signs if sign in self._template.source]
+        else:
+            signs = list(calls.signs)
+        if any(sign in content for sign in signs):
+            raise MalformedCall("ValueError: the tool call is unfinished, or not in the format for calls.")
+
+    def _from_parsed(self, parsed: dict[str, Any], is_own: bool) -> Message:
+        content, thought = parsed.get("content") or "", thought_of(parsed)
+        if self._template.thought is None and not is_own:
+            # The template would not write the thought again, so it stays in the text.
+            content, thought = (f"{THINK.open}{thought}{THINK.close}" if thought else "") + content, ""
+        elif thought or not content.strip():
+            content = content.lstrip("\n")
+        if parsed.get("tool_calls"):
+            content = content.rstrip()
+        message = {"role": "assistant", "content": content}
+        return message | {"reasoning_content": thought.strip("\n")} if thought.strip() else message
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise MalformedCall("ValueError: the tool call has no name.")
+    arguments = function.get("arguments", function.get("parameters", {}))
+    if not isinstance(arguments, dict):
+        raise MalformedCall("ValueError: the arguments of a tool call must be an object.")
+    if re.search(r"[\ud800-\udfff]", json.dumps(function, ensure_ascii=False)):
+        raise MalformedCall("ValueError: the tool call holds half a character.")
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

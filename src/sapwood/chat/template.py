@@ -1,0 +1,164 @@
+"""A model's chat template: what it takes, and conversations as it writes them."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from sapwood.chat import trial
+from sapwood.chat.formats import THOUGHT_FORMATS, ThoughtFormat
+from sapwood.chat.messages import THOUGHT_KEYS, Message, Messages, Tools, parts_of, text_of, thought_of, with_call_ids
+
+
+class Unwritable(ValueError):
+    """The chat template cannot write these messages."""
+
+
+@dataclass(frozen=True)
+class _CallShape:
+    """How a template wants a message with calls."""
+
+    arguments_as_text: bool = False
+    no_content_as_none: bool = False
+    ids: bool = True
+
+
+class Template:
+    """Writes messages in OpenAI's shape or in transformers', whichever of the two the template was made for.
+
+    `owner` is the tokenizer or the processor that holds the template. `options` are variables for it.
+    """
+
+    def __init__(self, owner: Any, options: dict[str, Any], *, prefers_parts: bool = False) -> None:
+        self._owner = owner
+        self._options = options
+        self._prefers_parts = prefers_parts
+        given = owner.chat_template or ""
+        self.source: str = "\n".join(given.values()) if isinstance(given, dict) else given
+        #: None if the template knows nothing of thoughts. They are then text like any other.
+        self.thought: ThoughtFormat | None = next((f for f in THOUGHT_FORMATS if f.sign in self.source), None)
+
+    def render(self, messages: Messages, tools: Tools = (), *, opened: bool = True) -> str:
+        """If `opened`, the text ends where the model goes on: a last assistant message is left unfinished."""
+        has_calls = any(message.get("tool_calls") for message in messages)
+        shape = self._call_shape if has_calls else _CallShape()
+        return self._apply(self._shaped(messages, shape), tools, opened)
+
+    def try_to_render(self, messages: Messages, tools: Tools = (), *, opened: bool = True) -> str:
+        """The same, but with no text if the template cannot write them."""
+        try:
+            return self.render(messages, tools, opened=opened)
+        except Unwritable:
+            return ""
+
+    @property
+    def writes_calls(self) -> bool:
+        """If not, a call is written into its message's text, between `<tool_call>` tags."""
+        return self._call_shape is not None
+
+    def _apply(self, messages: Messages, tools: Tools, opened: bool) -> str:
+        continues = opened and messages[-1]["role"] == "assistant"
+        try:
+            return self._owner.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=opened and not continues,
+                continue_final_message=continues,
+                **self._options | ({"tools": list(tools)} if tools else {}),
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
+            raise Unwritable(f"the chat template cannot take these messages: {error!s:.300}") from None
+
+    def _tried(self, messages: Messages, tools: Tools = ()) -> str:
+        try:
+            return self._apply(messages, tools, opened=False)
+        except Unwritable:
+            return ""
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether content goes in as a list of parts, or else as text."""
+        content: Any = parts_of(trial.QUESTION) if self._prefers_parts else trial.QUESTION
+        written = self._tried([{"role": "user", "content": content}])
+        if self._prefers_parts:
+            return repr(content) not in written
+        return trial.QUESTION not in written and trial.QUESTION in self._tried(
+            [trial.ASK | {"content": parts_of(content)}]
+        )
+
+    @cached_property
+    def _call_shape(self) -> _CallShape | None:
+        for as_text, as_none, ids in itertools.product((False, True), repeat=3):
+            shape = _CallShape(as_text, as_none, ids)
+            messages = [trial.ASK, trial.calling()]
+            if trial.ARGUMENT not in self._tried(self._shaped(messages, shape), [trial.TOOL]):
+                continue
+            # Some templates match results to calls by id. One that would only show made-up ids gets none.
+            with_ids = _CallShape(as_text, as_none, ids=True)
+            same = len({self._tried(self._shaped(messages, s), [trial.TOOL]) for s in (shape, with_ids)}) == 1
+            return with_ids if same else shape
+        return None
+
+    @cached_property
+    def _thought_key(self) -> str:
+        for key in THOUGHT_KEYS:
+            for reply in (trial.ANSWER, trial.calling()):
+                messages = self._shaped([trial.ASK, reply], self._call_shape)
+                messages[-1][key] = trial.THOUGHT
+                if trial.THOUGHT in self._tried(messages, [trial.TOOL]):
+                    return key
+        return THOUGHT_KEYS[0]
+
+    def _shaped(self, messages: Messages, shape: _CallShape | None) -> Messages:
+        messages = with_call_ids(messages, make_up=shape is not None and shape.ids)
+        return [self._shaped_message(message, shape) for message in messages]
+
+    def _shaped_message(self, message: Message, shape: _CallShape | None) -> Message:
+        # Arrow gives every message every key that any has, and templates test whether a key is there.
+        message = {key: value for key, value in message.items() if value is not None}
+        parts = parts_of(message.get("content"))
+        calls = message.pop("tool_calls", None)
+        if thought := thought_of(message):
+            if calls and text_of(parts) and self.thought is not None and not self.thought.takes_text_beside_call:
+                thought, parts = f"{thought}\n{text_of(parts)}", parts_of("")
+            message[self._thought_key] = thought
+        parts = [part for part in parts if part.get("type") != "thinking"]
+        if calls and shape is None:
+            parts = parts_of(text_of(parts) + _as_tagged_json(calls))
+        message["content"] = parts if self._takes_parts else text_of(parts)
+        if calls and shape is not None:
+            message["tool_calls"] = [_shaped_call(call, shape.arguments_as_text) for call in calls]
+            if shape.no_content_as_none and not text_of(parts):
+                message["content"] = None
+        return message
+
+
+def _shaped_call(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = function.get("arguments") or {}
+    if as_text and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    if not as_text and isinstance(arguments, str):
+        arguments = _arguments_from(arguments, function["name"])
+    outer = call if "function" in call else {key: call[key] for key in ("id",) if key in call}
+    inner = function if "function" in call else {"name": call["name"]}
+    return {"type": "function"} | outer | {"function": inner | {"arguments": arguments}}
+
+
+def _arguments_from(text: str, name: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise Unwritable(f"the arguments of the call of {name!r:.60} must be a JSON object, not {text!r:.80}.")
+    return arguments
+
+
+def _as_tagged_json(calls: Sequence[dict[str, Any]]) -> str:
+    functions = [_shaped_call(call, as_text=False)["function"] for call in calls]
+    return "\n".join(f"<tool_call>{json.dumps(function, ensure_ascii=False)}</tool_call>" for function in functions)
