@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sapwood.correction import sampler_metrics
 from sapwood.distributed.global_batch import GlobalBatch
+from sapwood.learner.custom import CustomLoss, CustomObjective
 from sapwood.learner.executor import Executor
 from sapwood.learner.scores import PerToken
 from sapwood.losses import Loss
@@ -27,15 +28,22 @@ class Report:
 
 
 class Call:
-    """Gathers all ranks' rows, once. `loss` is None if they are only scored."""
+    """Gathers all ranks' rows, once. `loss` is None if they are only scored. The columns `carried` always travel."""
 
     def __init__(
-        self, executor: Executor, batch: Rollouts, loss: Loss | None, max_tokens: int, skip_zero_advantage: bool
+        self,
+        executor: Executor,
+        batch: Rollouts,
+        loss: Loss | None,
+        max_tokens: int,
+        skip_zero_advantage: bool,
+        carried: Collection[str] = (),
     ) -> None:
         self._executor = executor
         self._max_tokens = max_tokens
         self._skip_zero_advantage = skip_zero_advantage
-        self.everything = GlobalBatch(batch, executor.ranks, partial(_to_send, loss=loss), media=True)
+        to_send = partial(_to_send, loss=loss, carried=carried)
+        self.everything = GlobalBatch(batch, executor.ranks, to_send, media=True)
         self.batch = self.everything.batch
         self.tokens_by_rank = np.zeros(executor.ranks.size)
 
@@ -69,6 +77,19 @@ class Call:
             metrics |= sampler_metrics(batch, objective.computed, outputs["log_probs"])
         return Report(metrics, statistics)
 
+    def forward_backward_custom(self, loss: CustomLoss, loss_scale: float) -> Report:
+        """Adds the gradient of the caller's function, times `loss_scale`. The statistics are the model's outputs."""
+        batch, ranks, names = self.batch, self._executor.ranks, loss.model_outputs
+        objective = CustomObjective(loss, batch)
+        request = Request.over(
+            batch, list(names.values()), loss=objective.value, loss_scale=loss_scale, whole_rows=True
+        )
+        outputs = self._run(request, batch.scored_counts > 0)
+        with ranks.together():
+            objective.check_adds_up(outputs, self._executor.policy.device)
+        metrics = {"loss": sum(ranks.all_gather(objective.own_total())), "tokens/scored": len(batch.scored_rows)}
+        return Report(metrics, {name: outputs[key].numpy() for name, key in names.items()})
+
     def ready_for_steps(self, loss: Loss) -> Rollouts:
         """The global batch, checked as a whole and with its old log-probs fixed, before the first of several steps."""
         batch = self.batch
@@ -94,7 +115,7 @@ class Call:
         return outputs
 
 
-def _to_send(batch: Rollouts, loss: Loss | None) -> Rollouts:
+def _to_send(batch: Rollouts, loss: Loss | None, carried: Collection[str]) -> Rollouts:
     """The columns that other ranks may read. A user's term may read numbers that it has not declared, but no text."""
     declared, unread = {"group", "episode"}, {"media"}
     if loss is None:
@@ -102,7 +123,8 @@ def _to_send(batch: Rollouts, loss: Loss | None) -> Rollouts:
     else:
         declared |= {name for _, term in loss.terms for name in (*term.needs, *term.uses)}
     names = [name for name in batch.columns if name not in unread]
-    return batch.select(*(name for name in names if name in declared or not any(map(_is_text, batch.column(name)))))
+    read = [name for name in names if name in declared or not any(map(_is_text, batch.column(name)))]
+    return batch.select(*read, *carried)
 
 
 def _is_text(value: Any) -> bool:

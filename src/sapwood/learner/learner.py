@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from sapwood.distributed.ranks import WORLD
 from sapwood.errors import renaming_rows
 from sapwood.learner import checks
 from sapwood.learner.call import Call, Report
+from sapwood.learner.custom import CustomLoss, LossFunction
 from sapwood.learner.gradients import Gradients
 from sapwood.learner.minibatches import split_rows
 from sapwood.learner.offloading import Offloading
@@ -126,6 +128,13 @@ class Learner:
             outputs = call.score(call.batch, [name for name in wanted if wanted[name]])
         return Scores(**{name.removeprefix("new_"): call.own_rows(x.numpy()) for name, x in outputs.items()})
 
+    def values(self, batch: Rollouts) -> PerToken:
+        """What `score` gives as `values`, without the cost of the log-probs. It is for a separate critic."""
+        if self.policy.value_head is None:
+            raise ValueError("This policy gives no values. Load it with `value_head=True`.")
+        with self._call(batch, _NO_LOSS, call="values") as call:
+            return call.own_rows(call.score(call.batch, ["new_values"])["new_values"].numpy())
+
     def forward_backward(
         self, batch: Rollouts, loss: Loss, *, statistics: dict[str, PerToken] | None = None
     ) -> dict[str, float]:
@@ -140,6 +149,38 @@ class Learner:
         """
         with self._call(batch, loss, call="forward_backward") as call:
             report = self._forward_backward(call, call.batch, loss, on_policy=False)
+        if statistics is not None:
+            statistics.update({name: call.own_rows(values) for name, values in report.statistics.items()})
+        return as_floats(report.metrics | {"tokens/computed": call.tokens_computed})
+
+    def forward_backward_custom(
+        self,
+        batch: Rollouts,
+        function: LossFunction,
+        *,
+        columns: Collection[str] = (),
+        outputs: Collection[str] = ("log_probs",),
+        statistics: dict[str, PerToken] | None = None,
+    ) -> dict[str, float]:
+        """As `forward_backward`, for a loss that is a plain function, such as one from another framework.
+
+        - `batch`: This rank's rows.
+        - `function`: `function(rows, scores)` returns what some whole rows, from any rank, add to the loss. It must
+          be a sum over them: for a mean, divide by a count over the whole batch. `scores` has, under each name in
+          `outputs`, one fp32 tensor a row, with gradient, on the policy's device, as long as the response and 0 where
+          masked. It never sees a row with no scored token, and may see others twice.
+        - `columns`: The columns that `rows` has beside `prompt`, `response` and `mask`. They travel with their rows.
+        - `outputs`: Some of "log_probs", "entropy" and "values".
+        - `statistics`: A dict that receives those outputs, without gradient, for this rank's rows.
+
+        Returns `loss`, `tokens/scored` and `tokens/computed`. If a few rows give another loss together than apart, it
+        raises a `ValueError`.
+        """
+        loss = CustomLoss(function, columns, outputs)
+        with self._ranks.together():
+            loss.check(batch, self.policy)
+        with self._call(batch, _NO_LOSS, columns, call="forward_backward_custom", outputs=sorted(outputs)) as call:
+            report = self._accumulate(partial(call.forward_backward_custom, loss))
         if statistics is not None:
             statistics.update({name: call.own_rows(values) for name, values in report.statistics.items()})
         return as_floats(report.metrics | {"tokens/computed": call.tokens_computed})
@@ -270,7 +311,9 @@ class Learner:
         return self.policy.locked()
 
     @contextmanager
-    def _call(self, batch: Rollouts, loss: Loss, **settings: object) -> Iterator[Call]:
+    def _call(
+        self, batch: Rollouts, loss: Loss, carried: Collection[str] = (), /, **settings: object
+    ) -> Iterator[Call]:
         """Locks the policy, checks this rank's arguments, and gathers the rows of all ranks."""
         given = None if loss is _NO_LOSS else loss
         with self._locked():
@@ -281,15 +324,18 @@ class Learner:
                     checks.check_loss_fits(loss, self.policy)
             if self._ranks.size > 1:
                 self._ranks.agree(**settings, loss=None if given is None else checks.comparable(given))
-            call = Call(self._executor, batch, given, self.max_tokens, self.skip_zero_advantage)
+            call = Call(self._executor, batch, given, self.max_tokens, self.skip_zero_advantage, carried)
             self.tokens_by_rank = call.tokens_by_rank
             with call.everything.naming_own_rows():
                 yield call
 
     def _forward_backward(self, call: Call, batch: Rollouts, loss: Loss, on_policy: bool) -> Report:
-        objective = call.objective(batch, loss, on_policy)
+        return self._accumulate(partial(call.forward_backward, call.objective(batch, loss, on_policy)))
+
+    def _accumulate(self, add_gradient: Callable[[float], Report]) -> Report:
+        """`add_gradient` takes the loss scale."""
         with self._gradients.accumulating():
-            report = call.forward_backward(objective, self._loss_scale.value)
+            report = add_gradient(self._loss_scale.value)
         if not math.isfinite(report.metrics["loss"]):
             # A clip or a `where` can hide that from the gradient, and the step must be skipped all the same.
             self._gradients.make_nan()

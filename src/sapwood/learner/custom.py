@@ -1,0 +1,105 @@
+"""A loss that is a function of the caller's own, over whole rows."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.learner.scores import PerToken
+from sapwood.losses.columns import missing
+from sapwood.policies import Policy
+from sapwood.rollouts import Rollouts
+
+LossFunction = Callable[[Rollouts, dict[str, PerToken]], Tensor]
+
+#: The names in `Scores`, and those that a policy gives the same outputs.
+_OUTPUTS = {"log_probs": "log_probs", "entropy": "entropy", "values": "new_values"}
+_ROWS_TO_CHECK = 8
+# A mean in place of a sum is off by a third or more. Rounding is off by far less, even where terms cancel.
+_LARGEST_MISMATCH = 0.05
+
+
+@dataclass(frozen=True)
+class CustomLoss:
+    """The arguments of `Learner.forward_backward_custom`."""
+
+    function: LossFunction
+    columns: Collection[str]
+    outputs: Collection[str]
+
+    @property
+    def model_outputs(self) -> dict[str, str]:
+        """The policy's name for each of `outputs`."""
+        return {name: _OUTPUTS[name] for name in self.outputs}
+
+    def check(self, batch: Rollouts, policy: Policy) -> None:
+        if not callable(self.function):
+            raise ValueError(f"`function` must be a function of (rows, scores), not {self.function!r:.60}.")
+        if isinstance(self.outputs, str) or not self.outputs or set(self.outputs) - _OUTPUTS.keys():
+            raise ValueError(f"`outputs` must be a list of some of {', '.join(_OUTPUTS)}, not {self.outputs!r}.")
+        if "values" in self.outputs and policy.value_head is None:
+            raise ValueError("`outputs` asks for values. Load the policy with `value_head=True`.")
+        if isinstance(self.columns, str) or "media" in self.columns:
+            raise ValueError(f"`columns` must be a list of names other than `media`, not {self.columns!r}.")
+        for name in self.columns if isinstance(batch, Rollouts) else ():  # the learner refuses any other batch
+            if (lacking := ~batch.has(name) & (batch.scored_counts > 0)).any():
+                raise missing("The loss", name, int(lacking.argmax()))
+
+
+class CustomObjective:
+    """A custom loss bound to one whole batch. A place is an index among the batch's N scored tokens."""
+
+    def __init__(self, loss: CustomLoss, batch: Rollouts) -> None:
+        self._loss = loss
+        self._batch = batch
+        self._parts: list[Tensor] = []  # what this rank's passes have added, still on the device
+
+    def value(self, places: np.ndarray, outputs: Mapping[str, Tensor]) -> Tensor:
+        """What the whole rows at `places` add to the loss, given the model's outputs for them."""
+        value = self._evaluate(places, outputs)
+        self._parts.append(value.detach())
+        return value
+
+    def own_total(self) -> float:
+        return float(torch.stack(self._parts).sum()) if self._parts else 0.0
+
+    @torch.no_grad()
+    def check_adds_up(self, outputs: Mapping[str, Tensor], device: torch.device) -> None:
+        """Tries a few rows together and apart. `outputs` are the whole batch's, [N]."""
+        scored_rows = self._batch.scored_rows
+        rows = np.unique(scored_rows)[:_ROWS_TO_CHECK]
+        if len(rows) < 2:
+            return
+
+        def value_of(chosen: np.ndarray) -> float:
+            places = np.flatnonzero(np.isin(scored_rows, chosen))
+            return float(self._evaluate(places, {name: x[places].to(device) for name, x in outputs.items()}))
+
+        first, rest, together = value_of(rows[:1]), value_of(rows[1:]), value_of(rows)
+        if abs(first + rest - together) > _LARGEST_MISMATCH * (abs(first) + abs(rest)) + 1e-6:
+            raise ValueError(
+                f"The loss does not add up over rows: {len(rows)} of them give {together:.4g} together, but "
+                f"{first + rest:.4g} in two parts. It sees one pass at a time, so it must return a sum. For a mean, "
+                "divide by a count that you took over the whole batch."
+            )
+
+    def _evaluate(self, places: np.ndarray, outputs: Mapping[str, Tensor]) -> Tensor:
+        batch = self._batch
+        rows, row_of_token = np.unique(batch.scored_rows[places], return_inverse=True)
+        lengths = batch.lengths[rows]
+        # Each scored token's index among all the response tokens of these rows.
+        index = (np.cumsum(lengths) - lengths)[row_of_token] + batch.scored_positions[places]
+
+        def by_row(output: Tensor) -> PerToken:
+            spread = output.new_zeros(int(lengths.sum()), dtype=torch.float32)
+            spread = spread.index_copy(0, torch.from_numpy(index).to(output.device), output.float())
+            return PerToken(spread.split(lengths.tolist()))
+
+        scores = {name: by_row(outputs[key]) for name, key in self._loss.model_outputs.items()}
+        value = self._loss.function(batch[rows].select(*self._loss.columns), scores)
+        if not isinstance(value, Tensor) or value.ndim:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise ValueError(f"The loss must return one number as a tensor, not {found}.")
+        return value.double()
