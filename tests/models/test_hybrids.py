@@ -37,7 +37,7 @@ def policy_of(family):
 def test_hybrids_share(family):
     policy = policy_of(family)
     assert policy.layout == "tree", policy.layout_reason
-    assert policy.traits.recurrent and policy.traits.holds and policy.traits.fused
+    assert policy.traits.recurrent and policy.traits.holds and policy.traits.fused and policy.traits.state_numbers
     for rows, sizes in ((random_rows(3, 9, 24), (4096, 20)), (COMB, (4096, 1))):
         for max_tokens in sizes:
             assert_matches_reference(sw.Learner(policy, max_tokens=max_tokens), sw.Rollouts.from_rows(rows), LOSS)

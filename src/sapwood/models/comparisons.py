@@ -5,6 +5,7 @@ A comparison that fails raises an Obstacle.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from sapwood.models.inputs import Inputs
 from sapwood.models.masks import INSPECTED, Obstacle
 from sapwood.models.media import MediaReader
 from sapwood.models.prefix import Prefix
+from sapwood.models.row_states import SpanRecurrence, StateStore, WithStates
 from sapwood.models.runner import Runner
 from sapwood.models.running import running
 from sapwood.models.structure import text_configs, vocabulary_size
@@ -145,6 +147,19 @@ class Comparisons:
             inputs = Inputs({"input_ids": self._send(ids), "position_ids": self._send(positions)})
             attend, read = _causal(start, stop, prefix), np.arange(stop - start)
             output = runner.run(inputs, attend, read)
+            _require_close(runner.logits(output, read), self.logits[0, start:stop])
+            prefix = Prefix(attend.take_states(), prefix)
+
+    def row_states(self, runner: Runner, store: StateStore) -> None:
+        """As the sampler runs recurrent layers: a prompt in two spans, and then a token at a time."""
+        store.grow(2)
+        prefix = None
+        for start, stop in pairwise([0, 2, _SHARED + 1, _SHARED + 2, _SHARED + 3]):
+            ids, positions = self.ids[:1, start:stop], np.arange(start, stop)[None]
+            inputs = Inputs({"input_ids": self._send(ids), "position_ids": self._send(positions)})
+            attend, read = _causal(start, stop, prefix), np.arange(stop - start)
+            recurrence = SpanRecurrence(store, np.array([stop - start]), np.array([1]))
+            output = runner.run(inputs, WithStates(attend, recurrence), read)
             _require_close(runner.logits(output, read), self.logits[0, start:stop])
             prefix = Prefix(attend.take_states(), prefix)
 

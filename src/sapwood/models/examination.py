@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from sapwood.models.masks import Obstacle, OwnMask
 from sapwood.models.media import MediaReader
 from sapwood.models.mixers import find_mixers, without_kernels
 from sapwood.models.precision import widened
+from sapwood.models.row_states import StateStore
 from sapwood.models.runner import Runner
 from sapwood.models.structure import text_configs
 from sapwood.models.swaps import swapping
@@ -70,6 +72,10 @@ def _examine(model: Any, media: MediaReader, comparisons: Comparisons, sharing: 
         traits = replace(traits, holds=_try(comparisons, traits, comparisons.held_prefix) is None)
     else:
         traits = replace(traits, obstacle=str(obstacle))
+    if obstacle is None and traits.holds and traits.recurrent:
+        store = StateStore(comparisons.logits.device)
+        if _try(comparisons, traits, partial(comparisons.row_states, store=store)) is None:
+            traits = replace(traits, state_numbers=store.numbers_per_slot)
 
     may_pad = takes_padding(model) and not isinstance(obstacle, OwnMask)
     if obstacle is not None and may_pad and traits.side_by_side:

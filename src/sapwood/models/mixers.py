@@ -7,6 +7,7 @@ mamba-ssm where those are installed.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from inspect import unwrap
 from itertools import count
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.models.rebinding import calls_any, plain_function, with_calls_replaced
-from sapwood.models.recurrence import Recurrence
+from sapwood.models.recurrence import Recurrence, Scan
 from sapwood.models.swaps import Swaps
 
 Function = Callable[..., Any]
@@ -70,15 +71,30 @@ class _Mixer:
             self._recurrence = None
 
     def _routed(self, operation: Function, own: Function) -> Function:
-        if not self._kernels:
-            own = unwrap(plain_function(own))
+        neighbours = unwrap(plain_function(own)).__globals__
+        own = self._chosen(own)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._recurrence is None:
                 return own(*args, **kwargs)
-            return operation(own, self._recurrence, (self._module, next(self._numbers)), *args, **kwargs)
+            name = self._module, next(self._numbers)
+            site = _Site(self._recurrence, name, own, lambda other: self._chosen(neighbours[other]))
+            return operation(site, *args, **kwargs)
 
         return call
+
+    def _chosen(self, function: Function) -> Function:
+        return function if self._kernels else unwrap(plain_function(function))
+
+
+@dataclass(frozen=True)
+class _Site:
+    """One call of one of transformers' functions, in one mixer."""
+
+    recurrence: Recurrence
+    name: Hashable
+    own: Function
+    neighbour: Callable[[str], Function]  # finds another function of its module
 
 
 # The operations take transformers' arguments, for a batch of one row that is the whole pass. `ignored` is what the
@@ -86,9 +102,7 @@ class _Mixer:
 
 
 def _convolution(
-    own: Function,
-    recurrence: Recurrence,
-    name: Hashable,
+    site: _Site,
     x: Tensor,  # [1, C, N]
     weight: Tensor,  # [C, width]
     bias: Tensor | None = None,
@@ -99,16 +113,15 @@ def _convolution(
     settings = {"activation": activation} | ({} if dilation == 1 else {"dilation": dilation})
 
     def convolve(rows: Tensor) -> Tensor:
-        return own(rows.transpose(1, 2), weight, bias, **settings).transpose(1, 2)
+        return site.own(rows.transpose(1, 2), weight, bias, **settings).transpose(1, 2)
 
     reach = (weight.shape[-1] - 1) * dilation
-    return recurrence.convolve(name, convolve, x.squeeze(0).T, reach).T[None]
+    return site.recurrence.convolve(site.name, convolve, x.squeeze(0).T, reach).T[None]
 
 
 def _delta_rule(
-    own: Function,
-    recurrence: Recurrence,
-    name: Hashable,
+    step_name: str,
+    site: _Site,
     query: Tensor,  # [1, N, heads, D]
     key: Tensor,
     value: Tensor,
@@ -117,35 +130,30 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **ignored: Any,
 ) -> tuple[Tensor, None]:
-    def scan(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    settings = {"output_final_state": True, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+
+    def rows(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs
         chunking = {"chunk_size": _even_chunk(query.shape[1], _DELTA_CHUNK)} if query.is_cpu else {}
-        return own(
-            query,
-            key,
-            value,
-            g=g,
-            beta=beta,
-            initial_state=state,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-            **chunking,
-        )
+        return site.own(query, key, value, g=g, beta=beta, initial_state=state, **settings, **chunking)
 
-    return recurrence.scan(name, scan, [x.squeeze(0) for x in (query, key, value, g, beta)])[None], None
+    def step(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+        query, key, value, g, beta = inputs
+        return site.neighbour(step_name)(query, key, value, g=g, beta=beta, initial_state=state, **settings)
+
+    inputs = [x.squeeze(0) for x in (query, key, value, g, beta)]
+    return site.recurrence.scan(site.name, Scan(rows, step), inputs)[None], None
 
 
 def _state_space(
-    own: Function,
-    recurrence: Recurrence,
-    name: Hashable,
-    x: Tensor,  # [1, N, heads, D]
+    site: _Site,
+    x: Tensor,  # [1, N, heads, P]
     dt: Tensor,  # [1, N, heads]
-    A: Tensor,
-    B: Tensor,
+    A: Tensor,  # [heads]
+    B: Tensor,  # [1, N, groups, S]
     C: Tensor,
     chunk_size: int,
-    D: Tensor | None = None,
+    D: Tensor,  # [heads]
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, float("inf")),
@@ -159,12 +167,21 @@ def _state_space(
         steps = nn.functional.softplus(steps)
     steps = steps.clamp(*dt_limit)
 
-    def scan(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def rows(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
         x, steps, b, c = inputs
         chunk = _even_chunk(x.shape[1], chunk_size) if x.is_cpu else chunk_size
-        return own(x, steps, A, b, c, chunk_size=chunk, D=D, initial_states=state, return_final_states=True)
+        return site.own(x, steps, A, b, c, chunk_size=chunk, D=D, initial_states=state, return_final_states=True)
 
-    return recurrence.scan(name, scan, [part.squeeze(0) for part in (x, steps, B, C)])[None]
+    def step(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert state is not None  # [rows, heads, P, S]
+        x, steps, b, c = (part[:, 0] for part in inputs)
+        steps, a, d = steps[..., None].expand_as(x), A[:, None, None].expand_as(state[0]), D[:, None].expand_as(x[0])
+        # mamba-ssm's kernel reads the bias's strides, even where it has none.
+        no_bias = steps.new_zeros(x.shape[1], 1).expand_as(d)
+        output = site.neighbour("mamba2_selective_state_update")(state, x, steps, a, b, c, d, dt_bias=no_bias)
+        return output[:, None], state
+
+    return site.recurrence.scan(site.name, Scan(rows, step), [part.squeeze(0) for part in (x, steps, B, C)])[None]
 
 
 def _even_chunk(length: int, most: int) -> int:
@@ -177,7 +194,7 @@ def _even_chunk(length: int, most: int) -> int:
 # gradient of the final one.
 _OPERATIONS: dict[str, Function] = {
     "causal_conv1d_fn": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
+    "torch_chunk_gated_delta_rule": partial(_delta_rule, "torch_recurrent_gated_delta_rule"),
+    "chunk_kimi_delta_attention": partial(_delta_rule, "recurrent_kimi_delta_attention"),
     "mamba2_chunk_scan": _state_space,
 }

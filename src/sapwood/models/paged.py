@@ -18,6 +18,7 @@ from sapwood.models.dense import dense_layers, dense_shape
 from sapwood.models.frozen import FrozenLinears
 from sapwood.models.heads import head_input
 from sapwood.models.inputs import Inputs
+from sapwood.models.row_states import SpanRecurrence, WithStates
 from sapwood.models.runner import Runner
 from sapwood.models.swaps import Swaps
 from sapwood.models.traits import Traits
@@ -82,13 +83,14 @@ class PagedModel:
         if self._linears is not None:
             self._linears.install(swaps)
 
-    def logits(self, runner: Runner, inputs: Inputs, spans: Spans) -> Tensor:
-        """[S, V] the logits that follow each span. The caller enters autocast."""
+    def logits(self, runner: Runner, inputs: Inputs, spans: Spans, recurrence: SpanRecurrence | None = None) -> Tensor:
+        """[S, V] the logits that follow each span. A hybrid needs its `recurrence`. The caller enters autocast."""
         last_tokens = spans.first_token[1:] - 1
         if self._dense is not None:
             hidden = self._through_dense_decoder(runner, inputs, spans, last_tokens)
         else:
-            output = runner.run(inputs, partial(self._attend, spans), last_tokens)
+            attend = partial(self._attend, spans)
+            output = runner.run(inputs, attend if recurrence is None else WithStates(attend, recurrence), last_tokens)
             if output.logits is not None:
                 return Head().logits(output.logits)
             hidden = output.hidden[runner.send(last_tokens)]

@@ -4,7 +4,7 @@ A branch starts from its parent's final state and last inputs, and gradients flo
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,15 @@ from sapwood.plan.segments import OUTSIDE, Segments, Wave
 Convolve = Callable[[Tensor], Tensor]
 #: From inputs of [rows, L, ...] and the [rows, ...] states before them, to the outputs and the states after them.
 #: None is the state at a row's start. A token whose inputs are all 0 leaves the state as it is.
-Scan = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
+Advance = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
 
-# One more call of a scan takes as long as this many tokens of padding do.
 _CPU_CALL_COST, _GPU_CALL_COST = 16, 512
+
+
+class Scan(NamedTuple):
+    rows: Advance
+    #: The same for one token from a given state, which it may overwrite. Its kernels have no gradient.
+    step: Advance
 
 
 class Recurrence(Protocol):
@@ -47,27 +52,25 @@ class TreeRecurrence:
             lambda: [upload(places, x.device) for places in self._segments().with_history(reach)],
         )
         history = x.new_zeros(reach, x.shape[1]) if self._prefix is None else self._prefix.last(name).to(x.dtype)
-        sequence = _rows(torch.cat([history, x]), slots)
+        sequence = take_rows(torch.cat([history, x]), slots)
         if self._record:
             self._keep(name, sequence[len(sequence) - reach :])
-        return _rows(convolve(sequence[None]).squeeze(0), own_slots)
+        return take_rows(convolve(sequence[None]).squeeze(0), own_slots)
 
     def scan(self, name: Hashable, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
         device, parents = inputs[0].device, self._segments().parents
         waves, slots, own_slots = self._mask.derive(("waves", device), lambda: self._schedule(device))
-        sizes = [len(wave.segments) * wave.length for wave in waves]
-        by_wave = [_rows(_with_zeros(x), slots).split(sizes) for x in inputs]
         states = {} if self._prefix is None else {OUTSIDE: self._prefix.last(name)}
         outputs = []
-        for wave, *parts in zip(waves, *by_wave, strict=True):
+        for wave, rows in zip(waves, padded_rows(inputs, slots, waves), strict=True):
             own_parents = parents[wave.segments].tolist()
             initial = torch.stack([states[parent] for parent in own_parents]) if own_parents[0] in states else None
-            output, final = scan([x.unflatten(0, (-1, wave.length)) for x in parts], initial)
+            output, final = scan.rows(rows, initial)
             outputs.append(output.flatten(0, 1))
             states.update(zip(wave.segments.tolist(), final.unbind(), strict=True))
         if self._record:
             self._keep(name, states[len(parents) - 1])
-        return _rows(torch.cat(outputs), own_slots)
+        return take_rows(torch.cat(outputs), own_slots)
 
     def take_states(self) -> dict[Hashable, Tensor]:
         """Ends the recording: activation checkpointing calls the layers again in the backward pass."""
@@ -83,15 +86,23 @@ class TreeRecurrence:
         return self._mask.derive("segments", lambda: Segments(self._mask.depth[self._mask.first_query :]))
 
     def _schedule(self, device: torch.device) -> tuple[list[Wave], Tensor, Tensor]:
-        waves = self._segments().waves(_CPU_CALL_COST if device.type == "cpu" else _GPU_CALL_COST)
+        waves = self._segments().waves(call_cost(device))
         slots, own_slots = self._segments().padded(waves)
         return waves, upload(slots, device), upload(own_slots, device)
 
 
-def _with_zeros(x: Tensor) -> Tensor:
-    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+def call_cost(device: torch.device) -> int:
+    """One more call of a scan takes about as long as this many tokens of padding do."""
+    return _CPU_CALL_COST if device.type == "cpu" else _GPU_CALL_COST
 
 
-def _rows(x: Tensor, places: Tensor) -> Tensor:
+def padded_rows(inputs: Sequence[Tensor], slots: Tensor, waves: list[Wave]) -> list[list[Tensor]]:
+    """For each wave, the [N, ...] inputs as [rows, L, ...], padded with zeros. `slots` is from `Segments.padded`."""
+    sizes = [len(wave.segments) * wave.length for wave in waves]
+    parts = [take_rows(torch.cat([x, x.new_zeros(1, *x.shape[1:])]), slots).split(sizes) for x in inputs]
+    return [[x.unflatten(0, (-1, wave.length)) for x in own] for wave, *own in zip(waves, *parts, strict=True)]
+
+
+def take_rows(x: Tensor, places: Tensor) -> Tensor:
     """`x[places]`. On a GPU, the gradient of `index_select` adds up in an order that changes from run to run."""
     return nn.functional.embedding(places, x.flatten(1)).view(len(places), *x.shape[1:])

@@ -26,6 +26,7 @@ class Traits:
     fused: bool = True  # whether the fused layers agree with the model's own
     holds: bool = True  # whether each layer's keys and values, or state, are all that later tokens need of a prefix
     recurrent: bool = False  # whether it has recurrent or convolution layers, in any layout
+    state_numbers: int = 0  # in the states of one row in those layers, if the sampler can keep them in a slot
     side_by_side: bool = True  # whether the rows of an ordinary batch leave each other alone
     pads: bool = False  # whether such rows may differ in length, with padding after the shorter ones
     cache: Literal["padded", "equal", "none"] = "none"  # the prompts that the model's own cache decodes together

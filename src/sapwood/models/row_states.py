@@ -1,0 +1,117 @@
+"""The sampler's recurrent and convolution layers: each row's states lie in a slot, from one step to the next."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.upload import upload
+from sapwood.models.attention import Attend
+from sapwood.models.recurrence import Convolve, Scan, call_cost, padded_rows, take_rows
+from sapwood.plan.lengths import similar_lengths
+from sapwood.plan.segments import Segments, Wave
+
+
+class StateStore:
+    """Every layer's states. It takes memory as slots come into use, and learns their shapes when it first runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.capacity = device, 0
+        self._states: dict[Hashable, Tensor] = {}
+
+    @property
+    def numbers_per_slot(self) -> int:
+        """0 until a step has run."""
+        return sum(x[0].numel() for x in self._states.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self._states.values())
+
+    def read(self, name: Hashable, slots: Tensor) -> Tensor | None:
+        """A copy. None if nothing has been written under this name, so that all rows are at their start."""
+        return self._states[name].index_select(0, slots) if name in self._states else None
+
+    def write(self, name: Hashable, slots: Tensor, states: Tensor) -> None:
+        if name not in self._states:
+            self._states[name] = states.new_zeros(self.capacity, *states.shape[1:])
+        self._states[name].index_copy_(0, slots, states.to(self._states[name].dtype))
+
+    def grow(self, capacity: int) -> None:
+        added, self.capacity = capacity - self.capacity, capacity
+        for name, x in self._states.items():
+            self._states[name] = torch.cat([x, x.new_zeros(added, *x.shape[1:])])
+
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        """Copies (source, target) slots. All sources are read before any target is written."""
+        sources, targets = upload(np.array(pairs).T, self.device)
+        for x in self._states.values():
+            x.index_copy_(0, targets, x.index_select(0, sources))
+
+    def clear(self, slots: list[int]) -> None:
+        """For rows that start at their first token."""
+        places = upload(np.array(slots), self.device)
+        for x in self._states.values():
+            x.index_fill_(0, places, 0)
+
+
+class SpanRecurrence:
+    """A `Recurrence` without gradients, over spans of `sizes` tokens that each go on from their row's slot."""
+
+    def __init__(self, store: StateStore, sizes: np.ndarray, slots: np.ndarray) -> None:
+        self._store, self._sizes, self._slots = store, sizes, upload(slots, store.device)
+        # Rows that decode stay apart from prompts, as one token has a faster kernel.
+        single, several = np.flatnonzero(sizes == 1), np.flatnonzero(sizes > 1)
+        groups = [single] if len(single) else []
+        groups += [several[group] for group in similar_lengths(sizes[several], call_cost(store.device))]
+        self._waves = [Wave(group, int(sizes[group[0]])) for group in groups]
+        self._wave_slots = [upload(slots[group], store.device) for group in groups]
+        depth = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        self._padded, self._unpadded = (upload(x, store.device) for x in Segments(depth).padded(self._waves))
+        self._histories: dict[int, list[Tensor]] = {}
+
+    def convolve(self, name: Hashable, convolve: Convolve, x: Tensor, reach: int) -> Tensor:
+        if reach not in self._histories:
+            self._histories[reach] = [upload(places, x.device) for places in _with_history(self._sizes, reach)]
+        order, own, last = self._histories[reach]
+        shape = len(self._sizes), reach, x.shape[1]
+        history = self._store.read(name, self._slots)
+        history = x.new_zeros(shape) if history is None else history.to(x.dtype)
+        sequence = take_rows(torch.cat([history.flatten(0, 1), x]), order)
+        self._store.write(name, self._slots, take_rows(sequence, last).view(shape))
+        return take_rows(convolve(sequence[None]).squeeze(0), own)
+
+    def scan(self, name: Hashable, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        outputs = []
+        by_wave = padded_rows(inputs, self._padded, self._waves)
+        for wave, slots, rows in zip(self._waves, self._wave_slots, by_wave, strict=True):
+            state = self._store.read(name, slots)
+            output, state = (scan.step if wave.length == 1 and state is not None else scan.rows)(rows, state)
+            self._store.write(name, slots, state)
+            outputs.append(output.flatten(0, 1))
+        return take_rows(torch.cat(outputs), self._unpadded)
+
+
+@dataclass(frozen=True)
+class WithStates:
+    """An `Attend` for a model with recurrent or convolution layers."""
+
+    attend: Attend
+    recurrence: SpanRecurrence
+
+    def __call__(self, *args: Any, **settings: Any) -> Tensor:
+        return self.attend(*args, **settings)
+
+
+def _with_history(sizes: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The order that puts each row's history before its span, out of all histories and then all spans.
+
+    Then the places, in that order, of the spans' tokens and of each row's next history.
+    """
+    rows = np.arange(len(sizes))
+    order = np.argsort(np.concatenate([np.repeat(rows, reach), np.repeat(rows, sizes)]), kind="stable")
+    last = np.cumsum(sizes + reach)[:, None] + np.arange(-reach, 0)
+    return order, np.flatnonzero(order >= len(sizes) * reach), last.ravel()
