@@ -93,9 +93,9 @@ void paged_attention(i64 threads, i64 span_count, const i64* first_token, const 
                      T* values, float scale, i64 window, float soft_cap, const f32* sinks, f32* output) {
     Spans spans{span_count, first_token, length, first_page, pages};
     PagedLayer<T> layer{keys, values, heads, key_heads, width, value_width, window, scale, soft_cap, sinks};
-    std::vector<QueryTile> tiles = query_tiles(spans, heads, key_heads);
+    QueryTiles tiles(spans, heads, key_heads);
 #pragma omp parallel num_threads(threads)
-    attend(layer, spans, tiles, queries, heads * width, output);
+    attend(layer, spans, tiles, queries, heads * width, output, [](i64, i64) {});
 }
 
 // Takes the new tokens' `hidden` [tokens, hidden_width] through all layers, in place, and writes their keys and values
@@ -107,7 +107,7 @@ void dense_decoder(i64 threads, i64 span_count, const i64* first_token, const i6
                    float scale, float epsilon, const f32* cos, const f32* sin, f32* hidden) {
     Spans spans{span_count, first_token, length, first_page, pages};
     i64 tokens = first_token[span_count], query_width = heads * width, qkv_width = (heads + 2 * key_heads) * width;
-    std::vector<QueryTile> tiles = query_tiles(spans, heads, key_heads);
+    QueryTiles tiles(spans, heads, key_heads);
     std::vector<f32> qkv(tokens * qkv_width), attended(tokens * query_width);
     InputRows<T> normed(tokens, hidden_width), mixed(tokens, query_width), inner(tokens, inner_width);
 
@@ -166,12 +166,11 @@ void dense_decoder(i64 threads, i64 span_count, const i64* first_token, const i6
                  }));
 #pragma omp barrier
         place_in_pages(layer, cache);
-        attend(cache, spans, tiles, qkv.data(), qkv_width, attended.data());
-#pragma omp for
-        for (i64 token = 0; token < tokens; token++) {
-            const f32* x = &attended[token * query_width];
-            each_vector(query_width, VECTOR_BODY(at, n) { mixed.put(token, at, load(x + at, n), n); });
-        }
+        attend(cache, spans, tiles, qkv.data(), qkv_width, attended.data(), [&](i64 token, i64 head) {
+            const f32* x = &attended[token * query_width + head * width];
+            each_vector(width, VECTOR_BODY(at, n) { mixed.put(token, head * width + at, load(x + at, n), n); });
+        });
+#pragma omp barrier
         multiply(mixed, tokens, to_output, gate_up, add_to_hidden(layer.output_bias));
 #pragma omp barrier
         normalise(layer.mlp_norm);

@@ -32,19 +32,30 @@ struct QueryTile {
     i64 span, key_head, first, count;
 };
 
-static inline std::vector<QueryTile> query_tiles(const Spans& spans, i64 heads, i64 key_heads) {
+// The tiles of all spans, and a measure of the work before each.
+struct QueryTiles {
     std::vector<QueryTile> tiles;
-    for (i64 key_head = 0; key_head < key_heads; key_head++)
+    std::vector<i64> work_before{0};
+
+    QueryTiles(const Spans& spans, i64 heads, i64 key_heads) {
         for (i64 span = 0; span < spans.count; span++) {
-            i64 queries = (spans.first_token[span + 1] - spans.first_token[span]) * (heads / key_heads);
-            i64 count = parts(queries, MOST_QUERIES);
-            for (i64 tile = 0; tile < count; tile++) {
-                i64 first = queries * tile / count;
-                tiles.push_back({span, key_head, first, queries * (tile + 1) / count - first});
-            }
+            i64 tokens = spans.first_token[span + 1] - spans.first_token[span], group = heads / key_heads;
+            i64 queries = tokens * group, count = parts(queries, MOST_QUERIES);
+            for (i64 key_head = 0; key_head < key_heads; key_head++)
+                for (i64 tile = 0; tile < count; tile++) {
+                    i64 first = queries * tile / count, last = queries * (tile + 1) / count;
+                    tiles.push_back({span, key_head, first, last - first});
+                    i64 keys = spans.length[span] - tokens + parts(last, group);
+                    work_before.push_back(work_before.back() + (last - first + 1) * (keys + KEY_BLOCK));
+                }
         }
-    return tiles;
-}
+    }
+    // Where the thread's share starts, inside a parallel region.
+    i64 start_of(i64 thread) const {
+        i64 work = work_before.back() * thread / omp_get_num_threads();
+        return std::lower_bound(work_before.begin(), work_before.end(), work) - work_before.begin();
+    }
+};
 
 // Turns the scores of the keys [from, to) into weights, and all others in [begin, end) into 0. Returns their total.
 static inline float exponentiate(f32* scores, i64 begin, i64 from, i64 to, i64 end, float soft_cap, const f32* sink) {
@@ -66,9 +77,10 @@ static inline float exponentiate(f32* scores, i64 begin, i64 from, i64 to, i64 e
 }
 
 // `queries` is [tokens, heads, width] with `stride` between tokens, and `output` [tokens, heads, value_width].
+// While it reads keys it fetches their values, and while it reads values it fetches the keys of the `next` tile.
 template <class T, int Q>
-void attend_tile(const PagedLayer<T>& layer, const Spans& spans, QueryTile tile, const f32* queries, i64 stride,
-                 f32* output) {
+void attend_tile(const PagedLayer<T>& layer, const Spans& spans, QueryTile tile, QueryTile next, const f32* queries,
+                 i64 stride, f32* output) {
     const i64* pages = spans.pages + spans.first_page[tile.span];
     i64 group = layer.heads / layer.key_heads, token[Q], head[Q], from[Q], to[Q];
     const f32* query[Q];
@@ -99,7 +111,7 @@ void attend_tile(const PagedLayer<T>& layer, const Spans& spans, QueryTile tile,
             f32 across[KEY_BLOCK];
             UNROLLED for (int j = 0; j < SUM_VECTORS; j++) {
                 store(across + j * W, load(keys[j] + d * PAGE, W), W);
-                if (j * W % PAGE == 0) fetch_line(values[j] + d * PAGE);  // they are needed next
+                if (j * W % PAGE == 0) fetch_line(values[j] + d * PAGE);
             }
             add_outer_product<f32>(sums, [&](int i) { return query[i] + d; }, across);
         }
@@ -112,16 +124,21 @@ void attend_tile(const PagedLayer<T>& layer, const Spans& spans, QueryTile tile,
         totals[i] = exponentiate(scores + i * end, begin, from[i], to[i], end, layer.soft_cap, sink);
     }
 
+    const i64* next_pages = spans.pages + spans.first_page[next.span];
+    i64 next_last_page = (spans.length[next.span] - 1) / PAGE;
     auto mix_values = [&](i64 column, i64 columns) __attribute__((always_inline)) {
         auto lanes = [&](int j) { return std::clamp<i64>(columns - j * W, 0, W); };
         EACH_SUM sums[i][j] = Vec{};
         for (i64 key = from[0]; key < to[Q - 1];) {
-            const T* value = layer.value_page(pages[key / PAGE], tile.key_head) + key % PAGE * layer.value_width + column;
+            const T* value = layer.value_page(pages[key / PAGE], tile.key_head) + key % PAGE * layer.value_width;
+            const T* ahead = layer.key_page(next_pages[std::min(key / PAGE, next_last_page)], next.key_head);
+            value += column, ahead += column * PAGE;
             for (i64 stop = std::min(to[Q - 1], (key / PAGE + 1) * PAGE); key < stop; key++) {
                 f32 across[KEY_BLOCK];
                 UNROLLED for (int j = 0; j < SUM_VECTORS; j++) store(across + j * W, load(value + j * W, lanes(j)), W);
                 add_outer_product<f32>(sums, [&](int i) { return scores + i * end + key; }, across);
-                value += layer.value_width;
+                UNROLLED for (size_t at = 0; at < KEY_BLOCK; at += 4 * LINE / sizeof(T)) fetch_line(ahead + at);
+                value += layer.value_width, ahead += KEY_BLOCK;
             }
         }
         EACH_SUM {
@@ -140,12 +157,16 @@ constexpr auto attention_tiles(std::integer_sequence<int, Q...>) {
     return std::array{&attend_tile<T, Q + 1>...};
 }
 
-// All threads of a parallel region call it, and it returns when all have finished.
-template <class T>
-void attend(const PagedLayer<T>& layer, const Spans& spans, const std::vector<QueryTile>& tiles, const f32* queries,
-            i64 stride, f32* output) {
+// This thread's share, inside a parallel region. It calls done(token, head) when that part of `output` is there.
+template <class T, class Done>
+void attend(const PagedLayer<T>& layer, const Spans& spans, const QueryTiles& all, const f32* queries, i64 stride,
+            f32* output, Done done) {
     static constexpr auto functions = attention_tiles<T>(std::make_integer_sequence<int, MOST_QUERIES>());
-#pragma omp for schedule(guided)
-    for (size_t at = 0; at < tiles.size(); at++)
-        functions[tiles[at].count - 1](layer, spans, tiles[at], queries, stride, output);
+    i64 group = layer.heads / layer.key_heads, last = all.start_of(omp_get_thread_num() + 1);
+    for (i64 at = all.start_of(omp_get_thread_num()); at < last; at++) {
+        QueryTile tile = all.tiles[at], next = all.tiles[std::min(at + 1, last - 1)];
+        functions[tile.count - 1](layer, spans, tile, next, queries, stride, output);
+        for (i64 query = tile.first; query < tile.first + tile.count; query++)
+            done(spans.first_token[tile.span] + query / group, tile.key_head * group + query % group);
+    }
 }
