@@ -21,7 +21,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch  # noqa: E402
 
-PARTS = ("tests", "head", "attention", "update", "hybrid", "sampler")
+PARTS = ("tests", "head", "attention", "update", "hybrid", "sampler", "step")
 NO_TESTS_SELECTED = 5  # pytest's exit status
 
 

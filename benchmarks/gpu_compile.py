@@ -26,8 +26,10 @@ from triton.backends.compiler import GPUTarget
 
 from sapwood.kernels.gpu import layers
 from sapwood.kernels.gpu.attention import triton_attention
+from sapwood.kernels.gpu.paged import triton_paged_attention
 from sapwood.kernels.gpu.softmax import TritonSoftmax
 from sapwood.kernels.gpu.tiles import choose_tiles
+from sapwood.kernels.pages import Spans, empty_pages
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask
@@ -66,6 +68,9 @@ def attention(architecture: int, dtype: torch.dtype, width: int, options: bool) 
     settings = AttentionSettings(1.0, size, 30.0, torch.zeros(4)) if options else AttentionSettings(1.0)
     output = triton_attention(*inputs, mask, settings, dtype=dtype, tiles=tiles)
     output.backward(output)
+    if width <= 256:
+        pages = empty_pages(1, (2, width), width, dtype, torch.device("cpu"))
+        triton_paged_attention(inputs[0][:1].detach(), pages, Spans.of([1], [1], [np.zeros(1, np.int64)]), settings)
 
 
 def others(dtype: torch.dtype, options: bool) -> None:

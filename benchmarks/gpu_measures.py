@@ -66,6 +66,12 @@ def tree_work(model, rows):
     return tree.size, 6.0 * (weights * tree.size + attention + model.lm_head.weight.numel() * len(tree.read()))
 
 
+def sample_afresh(policy, prompts, **settings):
+    """With nothing kept from the last call, as after an update."""
+    policy.kept.take()
+    return sw.sample(policy, prompts, **settings)
+
+
 class Bench:
     def __init__(self, device, tiny, peak_tflops):
         self.device, self.tiny, self.on_gpu = device, tiny, device.type == "cuda"
@@ -258,7 +264,7 @@ class Bench:
             policy = sw.load_policy(model, precision=self.precision, device=self.device)
             settings = {"do_sample": True, "top_k": 0, "num_return_sequences": 8, "pad_token_id": 0}
             calls = {
-                "": partial(sw.sample, policy, prompts.tolist(), n=8),
+                "": partial(sample_afresh, policy, prompts.tolist(), n=8),
                 "generate_": partial(plain.generate, prompts, attention_mask=torch.ones_like(prompts), **settings),
             }
             figures = {}
@@ -267,3 +273,36 @@ class Bench:
                 figures[f"{prefix}tokens_per_second"] = 64 * new / self.time(partial(call, max_new_tokens=new), 1)
                 figures[f"{prefix}extra_gib"] = self.peak_gib() - before
             self.report(f"sampler {name}", **figures)
+
+    def step(self):
+        """A whole GRPO step of the smaller model, on 16 groups of eight answers whose lengths are uneven.
+
+        A random model draws each token about equally often. So with this share of them as stops, lengths are
+        geometric with a mean near half of `size`, and one answer in seven runs to the limit of `size`.
+        """
+        name, model = next(self.models())
+        self.clear()
+        vocabulary = model.config.vocab_size
+        learner = sw.Learner(sw.load_policy(model, precision=self.precision, device=self.device), optimizer=ADAMW)
+        prompts = np.random.default_rng(0).integers(vocabulary, size=(2 if self.tiny else 16, self.size // 4)).tolist()
+        sample = partial(sample_afresh, learner.policy, prompts, n=8, stop=range(2 * vocabulary // self.size), seed=0)
+
+        def update(batch):
+            rewards = np.random.default_rng(0).random(len(batch))
+            learner.update(sw.advantages.grpo(batch.with_columns(reward=rewards)), sw.losses.PPO())
+
+        update(sample(max_new_tokens=4))  # it compiles
+        began = time.perf_counter()
+        batch = sample(max_new_tokens=self.size)
+        sampled = time.perf_counter()
+        update(batch)  # both end by waiting for the device
+        seconds, lengths = time.perf_counter() - began, batch.lengths
+        self.report(
+            f"step {name}",
+            seconds=seconds,
+            sampling_share=(sampled - began) / seconds,
+            tokens_per_second=float(lengths.sum()) / seconds,
+            mean_length=float(lengths.mean()),
+            longest=int(lengths.max()),
+            gib=self.peak_gib(),
+        )

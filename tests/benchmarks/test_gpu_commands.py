@@ -27,6 +27,7 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_a_consumer_card():
     rows = [line.split() for line in table.splitlines()[2:]]
     for target in ("sm_80", "sm_90"):
         kernels = {row[-4] for row in rows if row[0] == target}
+        assert "_paged" in kernels
         assert kernels >= {"forward", "backward_queries", "backward_keys", "_score", "_gradient", "_norm", "_rotate"}
     assert max(float(row[-3]) for row in rows if row[0] == "sm_80") <= 99
 
@@ -42,6 +43,6 @@ def test_the_gpu_command_runs_with_its_four_packages(tmp_path):
     output = run("gpu.py", "--device", "cpu", "--tiny", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))
     assert "2 passed" in output
     results = {result["name"]: result for result in json.loads((tmp_path / "out.json").read_text())}
-    assert {"head", "attention", "hybrid groups", "sampler tiny"} < results.keys()
+    assert {"head", "attention", "hybrid groups", "sampler tiny", "step tiny"} < results.keys()
     targets = [results[f"update tiny {workload}"]["target"] for workload in ("distinct", "groups", "turns")]
     assert 1 == targets[0] < targets[1] < targets[2]

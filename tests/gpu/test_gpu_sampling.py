@@ -1,14 +1,19 @@
 """The sampler's half-precision cache: the scores that it gives, and the memory that it takes."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 
 import sapwood as sw
+from sapwood.kernels.pages import Pages
 from sapwood.kernels.portable import decoding
+from sapwood.kernels.portable.attention import AttentionSettings
+from sapwood.kernels.table import PAGED_ATTENTION
 from sapwood.models.paged import PageStore
 from tests.gpu.support import DTYPES, tiny_model, tiny_policy
+from tests.support.pages import plain_attention, random_pages
 
 PROMPTS = [[1, 5, 6, 7, 9, 3], [1, 5, 9]]
 
@@ -66,3 +71,26 @@ def test_growing_frees_each_layers_pages_before_the_next_are_copied(any_device, 
     assert alive == [4, 4, 3, 3, 2, 2, 1, 1]
     got = [[x[:3] for x in store.of(layer, (2, 4), 6, torch.float32)] for layer in range(4)]
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "group", "widths", "options"),
+    [
+        ("fp32", 3, (24, 40), False),
+        ("fp32", 1, (16, 16), True),
+        ("bf16", 4, (64, 64), True),
+        ("fp16", 20, (8, 8), False),
+    ],
+)
+def test_the_paged_kernel_is_causal_attention_over_each_row(device, precision, group, widths, options):
+    dtype = DTYPES.get(precision, torch.float32)
+    pages, spans, rows = random_pages(group, 2, *widths, dtype, longest=100)
+    query = torch.randn(len(spans.places), 2 * group, widths[0]).to(dtype)
+    settings = AttentionSettings(widths[0] ** -0.5, *((17, 2.0, torch.randn(2 * group)) if options else ()))
+    want = plain_attention(query, rows, spans, settings)
+    settings = replace(settings, sinks=settings.sinks.to(device)) if options else settings
+    arguments = query.to(device), Pages(*(x.to(device) for x in pages)), spans, settings
+    kernel = PAGED_ATTENTION.fast_kernel(*arguments)
+    assert kernel.__name__ == "triton_paged_attention"
+    tolerance = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}[precision]
+    torch.testing.assert_close(kernel(*arguments).cpu().double(), want, rtol=0, atol=tolerance)

@@ -235,4 +235,8 @@ def test_the_kernels_are_right_with_narrower_vectors(flag, monkeypatch, tmp_path
     model = tiny_model("mistral", sliding_window=50, head_dim=38, intermediate_size=37)
     batch = sw.Rollouts.from_rows(random_rows(2, 8, 60))
     assert_matches_reference(tiny_learner(model, max_tokens=150), batch, sw.losses.SFT() - 0.1 * sw.losses.Entropy())
+    for precision, tolerance in (("fp32", 1e-4), ("bf16", 0.2)):
+        drawn = sw.sample(sw.load_policy(model, precision=precision), [[3] * 60], n=7, max_new_tokens=9, seed=0)
+        want = torch.cat([row["log_probs"] for row in sw.reference.score(model, drawn)])
+        assert drawn.flat("rollout_log_probs") == pytest.approx(want.tolist(), abs=tolerance)
     assert dispatch.verdicts and not dispatch.failed_checks()

@@ -18,6 +18,10 @@ ROTATE = Operation("rotate", layers.rotate, checks.rotate, cpu.ROTATE, gpu.ROTAT
 FROZEN_LINEAR = Operation("frozen_linear", decoding.frozen_linear, decoding_checks.frozen_linear, cpu.FROZEN_LINEAR)
 DENSE_DECODER = Operation("dense_decoder", decoding.dense_decoder, decoding_checks.dense_decoder, cpu.DENSE_DECODER)
 PAGED_ATTENTION = Operation(
-    "paged_attention", decoding.paged_attention, decoding_checks.paged_attention, cpu.PAGED_ATTENTION
+    "paged_attention",
+    decoding.paged_attention,
+    decoding_checks.paged_attention,
+    cpu.PAGED_ATTENTION,
+    gpu.PAGED_ATTENTION,
 )
 DRAW = Operation("draw", decoding.draw, decoding_checks.draw, cpu.DRAW)

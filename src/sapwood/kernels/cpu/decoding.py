@@ -1,7 +1,6 @@
 """The sampler's operations through decoding.cpp and draw.cpp. They trust their sizes with raw memory."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -130,7 +129,6 @@ class _Packer:
         return taken
 
 
-@cache
 def _panel_width() -> int:
     width = torch.zeros(1, dtype=torch.int64, device="cpu")
     call("panel_width", torch.float32, width)

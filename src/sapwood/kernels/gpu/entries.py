@@ -12,10 +12,12 @@ from torch import Tensor
 from sapwood.kernels import gpu
 from sapwood.kernels.dispatch import Function, Kernel, Variant
 from sapwood.kernels.gpu import products
+from sapwood.kernels.pages import Pages, Spans
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask
 
+_WIDEST_PAGED_HEAD = 256
 _WIDEST_NORM = 16384  # a row is held in registers
 
 
@@ -44,6 +46,19 @@ def _load_attention(
     tiles = gpu.attention_tiles(device, dtype, max(width for _, width in shapes))
     assert tiles is not None
     return partial(triton_attention, dtype=dtype, tiles=tiles._replace(unshared=unshared or tiles.unshared))
+
+
+def _paged_attention(query: Tensor, pages: Pages, spans: Spans, settings: AttentionSettings) -> Variant | None:
+    (_, key_heads, width, _), value_width = pages.keys.shape, pages.values.shape[-1]
+    if not gpu.takes(query, *pages) or max(width, value_width) > _WIDEST_PAGED_HEAD:
+        return None
+    return pages.keys.dtype, (query.shape[1:], (key_heads, width), (key_heads, value_width)), settings.options()
+
+
+def _load_paged_attention(*_: object) -> Function:
+    from sapwood.kernels.gpu.paged import triton_paged_attention
+
+    return triton_paged_attention
 
 
 def _softmax(raw: Tensor, shaping: Shaping, *targets: object) -> Variant | None:
@@ -99,6 +114,7 @@ def _load_rotate(*_: object) -> Function:
 
 # With so low a limit, even the check's few tiles are shared out among programs.
 ATTENTION = Kernel(_attention, _load_attention, load_for_check=partial(_load_attention, unshared=2))
+PAGED_ATTENTION = Kernel(_paged_attention, _load_paged_attention)
 SOFTMAX = Kernel(_softmax, _load_softmax)
 ADD_PRODUCT = Kernel(_add_product, lambda *_: products.add_product)
 RMS_NORM = Kernel(_rms_norm, _load_rms_norm)
