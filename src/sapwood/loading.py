@@ -105,7 +105,8 @@ def load_policy(
         traits = examine(model, device, sharing=layout != "rows" or is_bidirectional)
     if asks_for_balancing_loss(model):
         logging.getLogger("sapwood").warning(
-            "The model's configuration sets `output_router_logits`, but sapwood never adds a balancing loss."
+            "The model's configuration sets `output_router_logits`, but that adds no balancing loss here. For one, "
+            "add `losses.Balancing()` to the loss, or `[terms.balancing]` to the run's settings."
         )
     if value_head:
         settings["value_head"] = load_value_head(model, traits, source).to(device).requires_grad_(bool(trainable))

@@ -178,7 +178,8 @@ def test_transformers_own_code(any_device, waits_in, family, monkeypatch):
 def test_every_named_loss(any_device, waits_in, model):
     learner, batch = sw.Learner(tiny_policy(model, any_device, value_head=True)), grouped_batch()
     batch = batch.with_columns(chosen=[True, False] * 2, expert=[True, False] * 2, reward=[1.0, 0.0] * 2)
-    found = {name: waits_in(learner, batch, make()) for name, make in sw.losses.NAMED.items()}
+    for_dense_models = {name: make for name, make in sw.losses.NAMED.items() if make is not sw.losses.Balancing}
+    found = {name: waits_in(learner, batch, make()) for name, make in for_dense_models.items()}
     assert not {name: waits for name, waits in found.items() if waits}
 
 

@@ -43,8 +43,8 @@ class Result:
 
 
 def every_loss():
-    """By label: each named loss, and the settings that take another path."""
-    named = {name: make() for name, make in losses.NAMED.items()}
+    """By label: each named loss that a dense model can take, and the settings that take another path."""
+    named = {name: make() for name, make in losses.NAMED.items() if make is not losses.Balancing}
     return named | {
         "clip_cov": losses.ClipCov(fraction=0.2, cov_low=0.05, cov_high=2.0),
         "kl_cov": losses.KLCov(fraction=0.2, coefficient=1.0),

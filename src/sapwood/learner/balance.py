@@ -8,6 +8,7 @@ import numpy as np
 
 from sapwood.distributed.media import MEDIA_NAME
 from sapwood.plan import Forest
+from sapwood.plan.routes import with_routes
 from sapwood.rollouts import Rollouts
 
 # Subtrees are cut no finer once the busiest rank is this close to the best that any deal could do.
@@ -32,7 +33,9 @@ def deal_rows(batch: Rollouts, rows: np.ndarray, n_parts: int, sharing: bool) ->
     lengths = needed_lengths(batch, rows)
     sequences = [np.concatenate([prompts[row], responses[row]])[:n] for row, n in zip(rows, lengths, strict=True)]
     _, media_kinds = np.unique(batch.column(MEDIA_NAME, ""), return_inverse=True)
-    forest = Forest(sequences, media_kinds[rows] if sharing else rows)  # rows share only with those of their kind
+    forest = Forest(
+        with_routes(sequences, batch, rows), media_kinds[rows] if sharing else rows
+    )  # rows share only with those of their kind
     return [np.sort(rows[forest.order[places]]) for places in _deal(forest, n_parts)]
 
 

@@ -13,6 +13,7 @@ from sapwood.correction import sampler_metrics
 from sapwood.distributed.global_batch import GlobalBatch
 from sapwood.learner.custom import CustomLoss, CustomObjective
 from sapwood.learner.executor import Executor
+from sapwood.learner.experts import recorded_counts, routing_metrics
 from sapwood.learner.scores import PerToken
 from sapwood.losses import Loss
 from sapwood.losses.objective import Objective, check_loss, model_outputs, needs_scores
@@ -58,23 +59,29 @@ class Call:
 
     def score(self, batch: Rollouts, outputs: Collection[str], rows: np.ndarray | None = None) -> dict[str, Tensor]:
         """[N] outputs without gradient, of all rows or of those marked in `rows` ([R] bool)."""
-        return self._run(Request.over(batch, outputs), batch.scored_counts > 0 if rows is None else rows)
+        return self._run(self._request(batch, outputs), batch.scored_counts > 0 if rows is None else rows)
 
     def objective(self, batch: Rollouts, loss: Loss, on_policy: bool) -> Objective:
         """`loss` over `batch`, the global batch or a mini-batch of it, which is scored first if a term needs that."""
-        scores = self.score(batch, model_outputs(loss)) if needs_scores(loss, batch, on_policy) else None
+        wanted = model_outputs(loss)
+        if not any(term.needs_scores and "expert_load" in term.needs for _, term in loss.terms):
+            wanted.discard("expert_load")  # it may cost another pass
+        scores = self.score(batch, wanted) if needs_scores(loss, batch, on_policy) else None
         return Objective(loss, batch, scores=scores, on_policy=on_policy, skip_zero_advantage=self._skip_zero_advantage)
 
     def forward_backward(self, objective: Objective, loss_scale: float) -> Report:
         """Adds the objective's gradient, times `loss_scale`."""
         batch = objective.batch
-        request = Request.over(
-            batch, objective.outputs, loss=objective.value, loss_scale=loss_scale, whole_rows=objective.needs_whole_rows
+        wanted = objective.outputs | ({"rerouted"} if batch.has("routed_experts").any() else set())
+        request = self._request(
+            batch, wanted, loss=objective.value, loss_scale=loss_scale, whole_rows=objective.needs_whole_rows
         )
         outputs = self._run(request, objective.computed)
         metrics, statistics = objective.report(outputs)
         if "log_probs" in outputs and batch.has("rollout_log_probs").any():
             metrics |= sampler_metrics(batch, objective.computed, outputs["log_probs"])
+        if "rerouted" in outputs:
+            metrics |= routing_metrics(batch, objective.computed, outputs["rerouted"])
         return Report(metrics, statistics)
 
     def forward_backward_custom(self, loss: CustomLoss, loss_scale: float) -> Report:
@@ -108,6 +115,20 @@ class Call:
         for row in np.flatnonzero(lacking):
             column[row] = scored[row]
         return batch.with_columns(old_log_probs=column)
+
+    def _request(self, batch: Rollouts, outputs: Collection[str], **settings: Any) -> Request:
+        loads = self._expert_loads(batch) if "expert_load" in outputs else None
+        return Request.over(batch, outputs, expert_loads=loads, **settings)
+
+    def _expert_loads(self, batch: Rollouts) -> np.ndarray:
+        """[layers, experts] how often each expert is chosen for a scored token, over its layer's mean."""
+        policy = self._executor.policy
+        counts, unknown = recorded_counts(batch, policy.mixture)
+        if unknown.any():
+            own_counts = torch.zeros(counts.shape, dtype=torch.int64, device=policy.device)
+            self._run(Request.over(batch, ["rerouted"], expert_counts=own_counts), unknown)  # it needs no head
+            counts += self._executor.ranks.sum(own_counts.cpu(), policy.device).numpy()
+        return counts / counts.mean(1, keepdims=True) if counts.any() else counts
 
     def _run(self, request: Request, rows: np.ndarray) -> dict[str, Tensor]:
         outputs, tokens = self._executor.run(self.everything, request, np.flatnonzero(rows), self._max_tokens)

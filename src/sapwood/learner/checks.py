@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sapwood.errors import RowError
+from sapwood.learner.experts import check_balancing, check_routes
 from sapwood.losses import Loss
 from sapwood.policies import Policy, require_policy
 from sapwood.rollouts import Rollouts
@@ -52,6 +53,7 @@ def check_batch(batch: Any, policy: Policy) -> None:
             ": `temperature` is 0. Greedy samples have no probabilities to score or train on; "
             "sample at a positive temperature.",
         )
+    check_routes(batch, policy.mixture, type(policy.model).__name__)
     policy.check(batch)
 
 
@@ -61,6 +63,8 @@ def check_loss_fits(loss: Any, policy: Policy) -> None:
     for _, term in loss.terms:
         if "new_values" in term.needs and policy.value_head is None:
             raise ValueError(f"{type(term).__name__} needs values. Load the policy with `value_head=True`.")
+        if "expert_load" in term.needs:
+            check_balancing(policy.mixture, type(policy.model).__name__, type(term).__name__)
 
 
 def comparable(loss: Loss) -> list[dict[str, Any]]:

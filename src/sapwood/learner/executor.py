@@ -67,6 +67,8 @@ class Executor:
 
         runner = PassRunner(policy, replace(request, batch=batch), padding_rows[ranks.rank], self._sequence_parallel)
         with torch.set_grad_enabled(request.loss is not None), policy.running() as swaps:
+            if request.watch.names:
+                policy.runner.watch = request.watch
             if (group := self._sequence_parallel) is not None:
                 swaps.set(group.decoder, "forward", partial(group.forward, group.decoder.forward))
             self.weights.run(runner.steps(schedule), has_media)

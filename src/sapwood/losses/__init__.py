@@ -1,5 +1,6 @@
 """Objectives. Combine them with `+`, `-` and `*`."""
 
+from sapwood.losses.balancing import Balancing
 from sapwood.losses.base import Loss, Term
 from sapwood.losses.clipped import GMPO, GSPO, PPO, SAPO, DecoupledPPO, ImportanceSampling
 from sapwood.losses.covariance import ClipCov, KLCov
@@ -30,6 +31,7 @@ __all__ = [
     "SPPO",
     "TOPR",
     "AdaptiveKL",
+    "Balancing",
     "ClipCov",
     "DecoupledPPO",
     "Entropy",

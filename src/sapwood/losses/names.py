@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
 
+from sapwood.losses.balancing import Balancing
 from sapwood.losses.base import Loss
 from sapwood.losses.clipped import GMPO, GSPO, PPO, SAPO, DecoupledPPO, ImportanceSampling
 from sapwood.losses.covariance import ClipCov, KLCov
@@ -48,5 +49,6 @@ NAMED: Mapping[str, Callable[..., Loss]] = MappingProxyType(
         "low_var_kl": partial(KL, estimator="k3", cap=10.0),
         "entropy": Entropy,
         "value": Value,
+        "balancing": Balancing,
     }
 )

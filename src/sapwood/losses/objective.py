@@ -19,7 +19,7 @@ from sapwood.losses.tokens import Tokens
 from sapwood.metrics import Mean, Sum
 from sapwood.rollouts import Rollouts
 
-MODEL_OUTPUTS = ("log_probs", "entropy", "new_values")
+MODEL_OUTPUTS = ("log_probs", "entropy", "new_values", "expert_load")
 Outputs = Mapping[str, Tensor]
 
 

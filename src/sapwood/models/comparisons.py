@@ -21,6 +21,7 @@ from sapwood.models.inputs import Inputs
 from sapwood.models.masks import INSPECTED, Obstacle
 from sapwood.models.media import MediaReader
 from sapwood.models.prefix import Prefix
+from sapwood.models.routers import MixtureFinder
 from sapwood.models.row_states import SpanRecurrence, StateStore, WithStates
 from sapwood.models.runner import Runner
 from sapwood.models.running import running
@@ -47,8 +48,11 @@ class Comparisons:
         self._is_scored = np.tile(np.arange(_LENGTH - 1) >= 2, (2, 1))
         rows = zip(self.ids, self._is_scored, strict=True)
         self._batch = Rollouts.from_rows({"prompt": ids[:1], "response": ids[1:], "mask": mask} for ids, mask in rows)
-        #: [2, L, V], and the output layer's [2, L, D] input if that is called in the usual way.
-        self.logits, self.hidden = self._plain()
+        finder = MixtureFinder(model, _LENGTH)
+        with finder.watching():
+            #: [2, L, V], and the output layer's [2, L, D] input if that is called in the usual way.
+            self.logits, self.hidden = self._plain()
+        self.mixture = finder.mixture()
 
     @contextmanager
     def running(self, traits: Traits) -> Iterator[Runner]:

@@ -59,6 +59,7 @@ def _examine_in_float64(model: Any, media: MediaReader, device: torch.device, sh
 
 def _examine(model: Any, media: MediaReader, comparisons: Comparisons, sharing: bool) -> Traits:
     traits = replace(_find_head(model, comparisons), recurrent=is_recurrent(model) or bool(find_mixers(model)))
+    traits = replace(traits, mixture=comparisons.mixture)
     if reason := configured_obstacle(model):
         obstacle: Obstacle | None = Obstacle(reason)
     else:

@@ -1,6 +1,6 @@
 """What a model hands to the head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,7 @@ class Features:
     head: Head
     logits: Tensor | None = None  # [M, V] what a head with no weight reads instead of `hidden`
     first_id: int = 0  # the token that the head's first logit stands for
+    measures: dict[str, Tensor] = field(default_factory=dict)  # of a mixture's routing, for each row of `hidden`
 
     @property
     def states(self) -> Tensor:

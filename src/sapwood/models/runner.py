@@ -20,10 +20,12 @@ from sapwood.models.inputs import Inputs, row_inputs, tree_inputs
 from sapwood.models.media import MediaReader, media_kinds, naming_row
 from sapwood.models.mixers import route_mixers
 from sapwood.models.prefix import Prefix
+from sapwood.models.routing import ARGUMENT, Routers, Routing, Watch
 from sapwood.models.structure import text_configs
 from sapwood.models.swaps import Swaps
 from sapwood.models.traits import Traits
 from sapwood.plan import Pass
+from sapwood.plan.routes import routes_at
 from sapwood.rollouts import Rollouts
 
 # A checkpoint's configuration may ask for outputs that cost memory, or for a tuple.
@@ -39,6 +41,7 @@ class Output:
     hidden: Tensor  # [N, D] the head's input, right where it is read
     logits: Tensor | None  # [read, V] the model's own, if the head is not fused
     cache: dict[str, Any]  # the model's own, as an argument for the next call
+    measures: dict[str, Tensor]  # [N, ...] of a mixture's routing: those that the runner's `watch` names
 
 
 class Runner:
@@ -75,26 +78,32 @@ class Runner:
         self._fused = None
         if traits.fused:
             self._fused = FusedLayers(model, swaps, sharded=sharded, checkpointing=checkpointing)
+        self._routers = Routers(model, traits.mixture, swaps) if traits.mixture.routers else None
+        #: What each call measures of a mixture's routing.
+        self.watch = Watch()
 
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None, inputs: Inputs | None = None) -> Features:
         """Computes a pass that scores rows. `inputs` stands in for those that its tokens and media would give."""
         if prefix is not None and not len(work.ids):  # its rows end within the prefix
-            return Features(prefix["hidden"], work.sources, self.head())
+            measures = {name: prefix[name] for name in self.watch.names}
+            return Features(prefix["hidden"], work.sources, self.head(), measures=measures)
         read = work.read()
         attend = None if work.mask is None else TreeAttend(work.mask, prefix)
         output = self.compute(work, batch, attend, read) if inputs is None else self.run(inputs, attend, read)
         if output.logits is not None:
             sources = np.searchsorted(read, work.sources)
-            return Features(output.hidden[self.send(read)], sources, Head(), output.logits)
+            measures = {name: x[self.send(read)] for name, x in output.measures.items()}
+            return Features(output.hidden[self.send(read)], sources, Head(), output.logits, measures=measures)
         hidden = output.hidden if prefix is None else prefix.extend("hidden", output.hidden)
-        return Features(hidden, work.sources, self.head())
+        measures = {name: x if prefix is None else prefix.extend(name, x) for name, x in output.measures.items()}
+        return Features(hidden, work.sources, self.head(), measures=measures)
 
     def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
         """Computes a pass that others build on."""
         assert work.mask is not None
         attend = TreeAttend(work.mask, prefix, record=True)
-        hidden = self.compute(work, batch, attend, work.read()).hidden
-        return Prefix(attend.take_states() | {"hidden": hidden}, prefix)
+        output = self.compute(work, batch, attend, work.read())
+        return Prefix(attend.take_states() | {"hidden": output.hidden} | output.measures, prefix)
 
     def head(self, prepared: bool = True) -> Head:
         """Unless it is `prepared`, its weight is not rounded yet."""
@@ -110,19 +119,28 @@ class Runner:
 
     def compute(self, work: Pass, batch: Rollouts, attend: Attend | None, read: np.ndarray) -> Output:
         """One pass's tokens through the model."""
+        routes = routes_at(batch, work.owner, work.depth)
         if work.mask is not None:
-            return self.run(tree_inputs(self.media, work, batch, self.device), attend, read)
+            return self.run(tree_inputs(self.media, work, batch, self.device), attend, read, routes=routes)
         first = batch[work.rows[:1]]
         prompt, media = first.column("prompt")[0], first.column("media")[0]
         ids = work.ids.reshape(len(work.rows), -1)
         has_media = media_kinds(batch)[work.rows].any()
         with naming_row(work.rows[0]) if has_media else nullcontext():
-            return self.run(row_inputs(self.media, ids, len(prompt), media, self.device), attend, read)
+            return self.run(row_inputs(self.media, ids, len(prompt), media, self.device), attend, read, routes=routes)
 
     def run(
-        self, inputs: Inputs, attend: Attend | None, read: np.ndarray, implementation: str = IMPLEMENTATION
+        self,
+        inputs: Inputs,
+        attend: Attend | None,
+        read: np.ndarray,
+        implementation: str = IMPLEMENTATION,
+        routes: np.ndarray | None = None,
     ) -> Output:
-        """The model's whole forward call, but for its output layer. With no `attend`, its own attention runs."""
+        """The model's whole forward call, but for its output layer. With no `attend`, its own attention runs.
+
+        A mixture takes the experts that `routes` ([N, layers, k]) name.
+        """
         path, layer, places = self.traits.head.path, self.model.get_output_embeddings(), self.send(read)
         arguments = {"use_cache": False} | inputs.arguments
         # This outlasts the call, as activation checkpointing calls the layers again in the backward pass.
@@ -138,15 +156,22 @@ class Runner:
                     self._fused.read_only(places, during_call)
             for rope in self._dynamic_ropes:
                 _forget_lengths(rope, during_call)
+            routing = None
+            if self._routers is not None and (routes is not None or self.watch.names):
+                routing = Routing(routes, self.watch, self.device)
+                self._routers.follow(routing, during_call)
+                if attend is not None:
+                    arguments[ARGUMENT] = routing  # sequence parallelism cuts it, as it does the tokens
             result = self.model(**arguments)
 
+        measures = {} if routing is None else routing.finish()
         cache = {name: result[name] for name in _CACHE_NAMES & result.keys()} if arguments["use_cache"] else {}
         if path == "whole":
             logits = result.logits.flatten(0, -2)
-            return Output(logits, logits[places], cache)
+            return Output(logits, logits[places], cache, measures)
         if path == "own":
-            return Output(head_inputs[0], result.logits[0], cache)
-        return Output(head_input(layer, head_inputs[0]), None, cache)
+            return Output(head_inputs[0], result.logits[0], cache, measures)
+        return Output(head_input(layer, head_inputs[0]), None, cache, measures)
 
     def send(self, array: np.ndarray) -> Tensor:
         """To the model's device, without waiting for it."""

@@ -20,6 +20,26 @@ class HeadForm:
 
 
 @dataclass(frozen=True)
+class Router:
+    name: str  # of its module
+    choice: int  # which of its calls of `topk` chooses the experts, from 0
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The routers of a mixture of experts, in the order in which they run. Each chooses `k` of its `experts`."""
+
+    routers: tuple[Router, ...] = ()
+    experts: int = 0
+    k: int = 0
+    gives_probabilities: bool = False  # whether each router has a distribution over its experts
+    obstacle: str | None = None  # why no routers were found
+
+
+NO_MIXTURE = Mixture(obstacle="it has no layer with a module named `experts`")
+
+
+@dataclass(frozen=True)
 class Traits:
     head: HeadForm
     obstacle: str | None = None  # why rows cannot be packed or shared
@@ -30,3 +50,4 @@ class Traits:
     side_by_side: bool = True  # whether the rows of an ordinary batch leave each other alone
     pads: bool = False  # whether such rows may differ in length, with padding after the shorter ones
     cache: Literal["padded", "equal", "none"] = "none"  # the prompts that the model's own cache decodes together
+    mixture: Mixture = NO_MIXTURE

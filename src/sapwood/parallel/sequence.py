@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sapwood.distributed.ranks import rank, world_size
 from sapwood.parallel.mesh import device_mesh, mesh_ranks
 
-_ATTEND = "sapwood_attend"
+_ATTEND, _ROUTING = "sapwood_attend", "sapwood_routing"
 
 
 class SequenceParallel:
@@ -44,15 +44,20 @@ class SequenceParallel:
 
         changed = {name: cut(x) for name, x in kwargs.items()}
         changed[_ATTEND] = partial(self._attend, kwargs[_ATTEND], length)
+        if _ROUTING in kwargs:
+            kwargs[_ROUTING].keep_only(own, partial(self._joined, length))
         if kwargs.get("deepstack_visual_embeds") is not None:
             # Qwen3-VL adds image features again between layers: one row for each image token.
             is_image = kwargs["visual_pos_masks"][0]
             rows = (is_image.cumsum(0) - 1)[own][is_image[own]]
             changed["deepstack_visual_embeds"] = [features[rows] for features in kwargs["deepstack_visual_embeds"]]
         output = own_forward(*map(cut, args), **changed)
-        hidden = output.last_hidden_state.expand(self.size, -1, -1)
-        output.last_hidden_state = self._all_to_all(hidden).flatten(0, 1)[None, :length]
+        output.last_hidden_state = self._joined(length, output.last_hidden_state.squeeze(0))[None]
         return output
+
+    def _joined(self, length: int, own: Tensor) -> Tensor:
+        """[N, ...] from each rank's [N / S, ...]."""
+        return self._all_to_all(own.expand(self.size, *own.shape)).flatten(0, 1)[:length]
 
     def _attend(
         self, attend: Callable[..., Tensor], length: int, layer: nn.Module, *states: Tensor, **settings: Any

@@ -12,6 +12,7 @@ import numpy as np
 from sapwood.plan.forest import Cut, Forest
 from sapwood.plan.lengths import similar_lengths
 from sapwood.plan.mask import RangeMask
+from sapwood.plan.routes import with_routes
 from sapwood.rollouts import Rollouts
 
 # One more pass takes as long as this many tokens of padding do, at the least.
@@ -69,7 +70,8 @@ def plan_passes(
     if layout == "rows":
         return _side_by_side(scoring, rows, max_tokens, pad)
     kinds = np.zeros(len(batch), np.int64) if kinds is None else kinds
-    forest = Forest([scoring.needed(row) for row in rows], rows if layout == "packed" else kinds[rows])
+    sequences = with_routes([scoring.needed(row) for row in rows], batch, rows)
+    forest = Forest(sequences, rows if layout == "packed" else kinds[rows])
     return _WhenAsked(partial(_lay_out, scoring, forest, rows[forest.order]), forest.cut(max_tokens, hold))
 
 
@@ -124,10 +126,10 @@ def _lay_out(scoring: _Scoring, forest: Forest, sorted_rows: np.ndarray, cut: Cu
     path = np.arange(stops.max())  # by depth, the place in the pass of the current row's tokens
     ids, sources = [], [index[:0]]
     at = tip = cut.start
-    for place, row, start, stop in zip(cut.places, rows.tolist(), starts.tolist(), stops.tolist(), strict=True):
+    for row, start, stop in zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=True):
         end[path[start:tip]] = at  # this row leaves the last one's path at `start`, which closes those subtrees
         path[start:stop] = index[at : at + stop - start]
-        ids.append(forest.sequences[place][start:stop])
+        ids.append(scoring.tokens(row)[start:stop])
         if not cut.children:
             sources.append(path[scoring.source_depths(row)])
         at, tip = at + stop - start, stop

@@ -21,7 +21,7 @@ from sapwood.models.runner import Runner
 from sapwood.models.running import checkpoint_blocks, running
 from sapwood.models.structure import repeated_blocks
 from sapwood.models.swaps import Swaps, locked, swapping
-from sapwood.models.traits import Traits
+from sapwood.models.traits import Mixture, Traits
 from sapwood.parallel.deferred import due_dtype, frozen_copy
 from sapwood.plan import Pass
 from sapwood.policies.actions import ActionTokens
@@ -141,6 +141,13 @@ class Policy(nn.Module):
     def traits(self) -> Traits | None:
         """What the load-time check found. None for a module that lays out its own inputs, which gets no check."""
         return None
+
+    @property
+    def mixture(self) -> Mixture:
+        """Its routers, if it is a mixture of experts whose choices the learner can see and replay."""
+        if self.traits is None or self.samples_itself:
+            return Mixture(obstacle="it is a robot policy that lays out its own inputs")
+        return self.traits.mixture
 
     @property
     def runner(self) -> Runner:

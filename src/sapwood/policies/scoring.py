@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from sapwood.kernels.head import Targets, TargetScores, head_loss, head_scores
 from sapwood.kernels.upload import upload
 from sapwood.models.features import Features
+from sapwood.models.routing import MEASURES, Watch
 from sapwood.plan import Pass
 from sapwood.policies.truncation import list_numbers, scored_lists
 from sapwood.rollouts import Rollouts
@@ -29,7 +30,7 @@ class Request:
     batch: Rollouts
     ids: np.ndarray  # [N] the batch's scored tokens
     temperature: np.ndarray  # [N]
-    outputs: Collection[str]  # of `log_probs`, `entropy`, `sum_pi_squared` and `new_values`
+    outputs: Collection[str]  # of `log_probs`, `entropy`, `sum_pi_squared`, `new_values`, `expert_load` and `rerouted`
     kept: SamplingMask | None = None  # the ids that each of the N is normalised over, if any has a `sampling_mask`
     #: `Objective.value`: what the tokens at some of the N places add to the loss, given their outputs.
     loss: Callable[[np.ndarray, Mapping[str, Tensor]], Tensor] | None = None
@@ -38,6 +39,15 @@ class Request:
     is_padding: bool = False  # whether the pass runs only to keep in step with other ranks, and so has a loss of 0
     #: An error of `loss` is put here, for the executor to raise later: other ranks may wait for this backward pass.
     loss_errors: list[Exception] = field(default_factory=list)
+    expert_loads: np.ndarray | None = None  # [layers, experts], for the output `expert_load`
+    #: [layers, experts] on the device: the passes add to it how often each expert is chosen for a scored token.
+    expert_counts: Tensor | None = None
+
+    @property
+    def watch(self) -> Watch:
+        """What the model must measure of its routing."""
+        names = {name for name in MEASURES if name in self.outputs}
+        return Watch(names if self.expert_counts is None else names | {"experts"}, self.expert_loads)
 
     @classmethod
     def over(cls, batch: Rollouts, outputs: Collection[str], **settings: Any) -> Request:
@@ -52,11 +62,11 @@ class LossCallback:
 
     request: Request
     places: np.ndarray  # [P] each target's place among the N
-    values: Tensor | None = None  # [P] from the value head, which the vocabulary head knows nothing of
+    others: TargetScores = field(default_factory=dict)  # the [P] outputs that do not come from the vocabulary head
 
     def __call__(self, chunk: slice, scores: TargetScores) -> Tensor:
         request = self.request
-        outputs = scores if self.values is None else scores | {"new_values": self.values[chunk]}
+        outputs = scores | {name: output[chunk] for name, output in self.others.items()}
         # A 0 that depends on every output: whatever the loss reads, the backward pass goes through all layers.
         zero = torch.cat([output[:0].double() for output in outputs.values()]).sum()
         if request.loss is None or request.is_padding or request.loss_errors:
@@ -72,23 +82,36 @@ def score_pass(
     features: Features, work: Pass, request: Request, value_head: nn.Linear | None
 ) -> tuple[Tensor | None, TargetScores]:
     """The pass's part of the loss, if one is asked for, and its [P] outputs, detached."""
-    outputs = {}
+    outputs = _routing_outputs(features, request)
     if "new_values" in request.outputs and value_head is not None:
         sources = upload(features.sources, features.hidden.device)
         states = features.hidden[sources, : value_head.in_features]  # [P, D]
         outputs["new_values"] = value_head(states.to(value_head.weight.dtype))[:, 0]
     loss = None
-    if set(request.outputs) - {"new_values"}:
-        loss, scores = _through_head(features, work.scored, request, outputs.get("new_values"))
-        outputs |= scores
+    if set(request.outputs) - {"new_values", *MEASURES}:
+        loss, scores = _through_head(features, work.scored, request, outputs)
+        outputs = outputs | scores
     if loss is None and request.loss is not None:
         # The loss needs whole rows, or only values, so all its tokens are one chunk.
         loss = LossCallback(request, work.scored)(slice(None), outputs)
     return loss, {name: output.detach() for name, output in outputs.items()}
 
 
+def _routing_outputs(features: Features, request: Request) -> TargetScores:
+    """What was measured at the positions that predict the [P] scored tokens. The experts are counted instead."""
+    if not features.measures:
+        return {}
+    sources = upload(features.sources, features.hidden.device)
+    outputs = {name: measure[sources] for name, measure in features.measures.items()}
+    if request.expert_counts is not None:
+        by_layer = outputs.pop("experts").long().transpose(0, 1).flatten(1)
+        if not request.is_padding:
+            request.expert_counts.scatter_add_(1, by_layer, torch.ones_like(by_layer))
+    return outputs
+
+
 def _through_head(
-    features: Features, places: np.ndarray, request: Request, values: Tensor | None
+    features: Features, places: np.ndarray, request: Request, others: TargetScores
 ) -> tuple[Tensor | None, TargetScores]:
     """The [P] scores of the tokens at `places`, and their loss if it can be taken chunk by chunk."""
     device = features.hidden.device
@@ -99,13 +122,14 @@ def _through_head(
     if request.loss is None or request.whole_rows:
         loss, scores = None, head_scores(states, features.head, targets, request.outputs)
     else:
-        # Each chunk has a backward pass of its own, which must stop short of the layers. So values go in as a leaf.
-        values = None if values is None else values[upload(order, device)]
-        leaf = None if values is None else values.detach().requires_grad_()
-        callback = LossCallback(request, places[order], leaf)
+        # Each chunk has a backward pass of its own, which must stop short of the layers. So `others` go in as leaves.
+        others = {name: output[upload(order, device)] for name, output in others.items()}
+        leaves = {name: output.detach().requires_grad_() for name, output in others.items()}
+        callback = LossCallback(request, places[order], leaves)
         loss, scores = head_loss(states, features.head, targets, request.outputs, callback)
-        if values is not None and leaf is not None and leaf.grad is not None:
-            loss = loss + ((values - leaf.detach()) * leaf.grad).sum()  # adds 0, with the leaf's gradient
+        for name, leaf in leaves.items():
+            if leaf.grad is not None:
+                loss = loss + ((others[name] - leaf.detach()) * leaf.grad).sum()  # adds 0, with the leaf's gradient
     original_order = upload(order.argsort(), device)
     return loss, {name: score[original_order] for name, score in scores.items()}
 

@@ -101,8 +101,8 @@ class Rollouts:
         """A new batch with these columns added or replaced. Each takes one value for each row."""
         for name, values in columns.items():
             _check_one_per_row(name, values, len(self))
-        # A new response or mask changes what the other columns must hold.
-        recheck_all = "response" in columns or "mask" in columns
+        # New tokens or a new mask change what the other columns must hold.
+        recheck_all = "prompt" in columns or "response" in columns or "mask" in columns
         rows = []
         for index, (row, *values) in enumerate(zip(self._rows, *columns.values(), strict=True)):
             given = dict(zip(columns, values, strict=True))
@@ -118,6 +118,10 @@ class Rollouts:
         """A new batch with only `prompt`, `response`, `mask` and the columns named."""
         kept = {"prompt", "response", "mask", *names}
         return Rollouts({name: value for name, value in row.items() if name in kept} for row in self._rows)
+
+    def without(self, *names: str) -> Rollouts:
+        """A new batch without the columns named. `prompt`, `response` and `mask` always stay."""
+        return self.select(*(name for name in self.columns if name not in names))
 
     def __len__(self) -> int:
         return len(self._rows)

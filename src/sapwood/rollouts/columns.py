@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from sapwood.errors import RowError
+from sapwood.rollouts.routes import clean_routes
 from sapwood.rollouts.sampling_mask import SamplingMask, clean_sampling_mask
 
 PER_TOKEN = (
@@ -191,6 +192,7 @@ _CLEANERS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "step": _step,
     "truncated": _flag,
     "media": _media,
+    "routed_experts": clean_routes,
     "sampling_mask": clean_sampling_mask,
     **dict.fromkeys(PER_TOKEN, _per_token),
     **dict.fromkeys(PER_ROW_OR_TOKEN, _per_row_or_token),

@@ -22,7 +22,7 @@ from sapwood.textfiles import MAX_DATA_BYTES, check_size, stream_json_lines, wri
 FORMAT = "sapwood-rollouts"
 VERSION = 2
 # A reader of version 1 would take these for the user's own columns, and train as if they were not there.
-_SINCE_VERSION_2 = ("sampling_mask",)
+_SINCE_VERSION_2 = ("sampling_mask", "routed_experts")
 #: The most that one row may take in a file. Saving and loading both keep to it.
 MAX_ROW_BYTES = MAX_DATA_BYTES
 

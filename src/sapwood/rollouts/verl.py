@@ -7,10 +7,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.rollouts.media import PER_TOKEN
+from sapwood.rollouts.routes import UNKNOWN, without_dense_layers
 
 #: sapwood's per-token columns, and the keys that verl keeps them under, the preferred one first.
 COLUMNS = {
@@ -27,6 +29,7 @@ COLUMNS = {
 }
 _ROW_COLUMNS = {"group": "uid", "reward_baseline": "reward_baselines", "sampling_mask": "sampling_mask"}
 
+_AXES = ("rows", "tokens")
 _UNSUPPORTED_MEDIA = ("image_bound", "tgt_sizes", "audio_bounds", "input_features", "feature_attention_mask")
 _BOOKKEEPING = ("images_seqlens",)  # verl counts FLOPs with it, and no model reads it
 
@@ -51,12 +54,14 @@ class VerlBatch:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def tensor(self, key: str) -> Tensor:
+    def tensor(self, key: str, axes: Sequence[str] = _AXES) -> Tensor:
         if key not in self.fields:
             raise ValueError(f"verl's batch has no `{key}`. It has: {', '.join(self.fields)}.")
         value = torch.as_tensor(self.fields[key])
-        if value.dim() != 2:
-            raise ValueError(f"`{key}` must be [rows, tokens], padded or jagged, not of shape {list(value.shape)}.")
+        if value.dim() != len(axes):
+            raise ValueError(
+                f"`{key}` must be [{', '.join(axes)}], padded or jagged, not of shape {list(value.shape)}."
+            )
         return value
 
     def _marks_whole_sequences(self) -> bool:
@@ -122,8 +127,10 @@ class VerlBatch:
     def _first_present(self, *keys: str) -> str | None:
         return next((key for key in keys if key in self.fields), None)
 
-    def _unpadded(self, key: str, lengths: list[int], real: Sequence[Tensor] | None) -> list[Tensor]:
-        values = self.tensor(key)
+    def _unpadded(
+        self, key: str, lengths: list[int], real: Sequence[Tensor] | None, axes: Sequence[str] = _AXES
+    ) -> list[Tensor]:
+        values = self.tensor(key, axes)
         if values.size(0) != len(lengths):
             raise ValueError(f"`{key}` has {values.size(0)} rows, but the batch has {len(lengths)}.")
         if values.is_nested:
@@ -155,6 +162,21 @@ class VerlBatch:
         whole_lengths = [start + length for start, length in zip(starts, lengths, strict=True)]
         rows = self._unpadded(key, whole_lengths, self._real)
         return [row[start:] for row, start in zip(rows, starts, strict=True)]
+
+    def routes(self) -> list[Any]:
+        """Each row's `routed_experts`. verl has them for every token and layer, with zeros where there are none."""
+        lengths = [len(prompt) + len(response) for prompt, response in zip(self.prompts, self.responses, strict=True)]
+        rows = self._unpadded("routed_experts", lengths, self._real, ("rows", "tokens", "layers", "k"))
+        found = []
+        for routes, mask in zip(
+            without_dense_layers([row[:-1].cpu().numpy() for row in rows]), self.masks, strict=True
+        ):
+            routes = routes.astype(np.int32)
+            # Recording stops with the last token that the policy wrote, and nothing scored depends on what follows.
+            masked_at_end = int((mask.flip(0) != 0).cumsum(0).eq(0).sum())
+            routes[len(routes) - masked_at_end :] = UNKNOWN
+            found.append(routes if mask.any() else None)
+        return found
 
     def per_row(self, key: str) -> list[Any]:
         """One value for each row, from as many or from one for the batch."""
@@ -201,11 +223,11 @@ def verl_rows(data: Any, temperature: float | None) -> Iterator[dict[str, Any]]:
     batch = VerlBatch(data)
     if batch.is_sft and "input_ids" not in batch.fields:
         raise ValueError("verl's batch has a `loss_mask` over whole sequences, but no `input_ids`.")
-    if "routed_experts" in batch.fields:
-        raise ValueError("`routed_experts` is not supported: sapwood does not replay the sampler's routing.")
     per_token = {name: batch.per_token(key) for name in COLUMNS if (key := batch.key_of(name))}
     per_row = {name: batch.per_row(key) for name, key in _ROW_COLUMNS.items() if key in batch.fields}
     columns = per_token | per_row
+    if "routed_experts" in batch.fields:
+        columns["routed_experts"] = batch.routes()
     inputs = batch.per_row("multi_modal_inputs")
     raw_media = batch.per_row("multi_modal_data")
     temperatures = batch.per_row("temperature")

@@ -125,7 +125,7 @@ class Prompts(TextTask):
     def _reward_by_teacher(self, learner: Learner, rows: list[Row]) -> None:
         assert self.teacher is not None
         batch = Rollouts.from_rows(rows)
-        teachers = self.teacher.score(batch).log_probs
+        teachers = self.teacher.score(batch.without("routed_experts")).log_probs
         students = learner.score(batch).log_probs
         for row, teacher, student in zip(rows, teachers, students, strict=True):
             row["reward"] = float((teacher - student).sum()) / max(1, sum(row["mask"]))

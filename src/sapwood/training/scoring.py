@@ -25,7 +25,8 @@ class ScoringPasses:
         return scores
 
     def by_frozen(self, column: str, batch: Rollouts) -> Scores:
-        scores = self.frozen[column].score(batch)
+        # Routes are the policy's. A teacher has other experts or none, and a reference its own routers.
+        scores = self.frozen[column].score(batch.without("routed_experts"))
         self._count(self.frozen[column])
         return scores
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sapwood.losses import Loss, Term, Tokens
+from sapwood.reference.routing import Choice, expert_loads, rerouted, routed
 from sapwood.rollouts import Rollouts
 
 Row = dict[str, Any]
@@ -21,7 +22,7 @@ Row = dict[str, Any]
 
 def score(model: Any, batch: Rollouts, value_head: Any = None) -> list[dict[str, Tensor]]:
     """For each row, the `log_probs`, `entropy` and `new_values` of every response token, masked ones too."""
-    return [_score_row(model, row, value_head) for row in batch]
+    return [_score_row(model, row, value_head)[0] for row in batch]
 
 
 def _forward(model: Any, row: Row) -> tuple[Tensor, Tensor | None]:
@@ -60,8 +61,15 @@ def _with_media(model: Any, ids: Tensor, start: int, media: dict[str, Tensor]) -
     return inputs
 
 
-def _score_row(model: Any, row: Row, value_head: Any) -> dict[str, Tensor]:
-    logits, states = _forward(model, row)
+def _score_row(
+    model: Any, row: Row, value_head: Any, watch_routers: bool = False
+) -> tuple[dict[str, Tensor], list[Choice]]:
+    """The scores, and each router's choice if it is watched or the row has `routed_experts`."""
+    choices: list[Choice] = []
+    if watch_routers or row.get("routed_experts"):
+        (logits, states), choices = routed(model, lambda: _forward(model, row), row.get("routed_experts"))
+    else:
+        logits, states = _forward(model, row)
     predicting = slice(len(row["prompt"]) - 1, -1)
     logits, response = logits[predicting], torch.tensor(row["response"], dtype=torch.long, device=logits.device)
     logits = logits.double() / (row.get("temperature") or 1.0)
@@ -77,18 +85,25 @@ def _score_row(model: Any, row: Row, value_head: Any) -> dict[str, Tensor]:
     }
     if value_head is not None and states is not None:
         scores["new_values"] = value_head(states[predicting].to(value_head.weight.dtype))[:, 0].double()
-    return {name: values.cpu() for name, values in scores.items()}
+    return {name: values.cpu() for name, values in scores.items()}, [choice.at(predicting) for choice in choices]
 
 
 def loss(
     model: Any, batch: Rollouts, objective: Loss, *, value_head: Any = None, skip_zero_advantage: bool = True
 ) -> tuple[Tensor, dict[str, float]]:
     """The loss, on which to call `backward`, and the metrics. The model should be in `eval` mode."""
-    rows = [row | scores for row, scores in zip(batch, score(model, batch, value_head), strict=True)]
+    balances = any("expert_load" in term.needs for _, term in objective.terms)
+    rows, choices = [], []
+    for row in batch:
+        scores, own_choices = _score_row(model, row, value_head, balances)
+        rows.append(row | scores)
+        choices.append(own_choices)
     for number, row in enumerate(rows):
         row |= {"row": number, "group": batch.groups[number], "episode": batch.episodes[number]}
         row |= {"position": range(len(row["response"])), "fingerprint": batch.fingerprints.view("int64")[number]}
     places = [(n, t) for n, row in enumerate(rows) for t in range(len(row["response"])) if _mask(row)[t]]
+    if balances and places:
+        rows = [row | {"expert_load": load} for row, load in zip(rows, expert_loads(choices, places), strict=True)]
     covered = [_covered(term, rows, places) for _, term in objective.terms]
     # Skipping leaves the loss alone, but metrics are defined over the rows that contribute to it.
     contributing = {
@@ -113,6 +128,8 @@ def loss(
             with torch.no_grad():
                 tokens = _tokens(rows, [own[i] for i in kept], {key: x[kept] for key, x in constants.items()})
                 metrics |= {f"{name}/{key}": x.double().mean().item() for key, x in term.metrics(tokens).items()}
+    if replayed := [(n, t) for n, t in places if n in contributing and rows[n].get("routed_experts")]:
+        metrics["experts/rerouted"] = rerouted(choices, replayed)
     return total, metrics | {"loss": total.item(), "tokens/scored": float(len(places))}
 
 

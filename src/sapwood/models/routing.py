@@ -1,0 +1,122 @@
+"""Replaying, recording and measuring what a mixture's routers choose.
+
+N tokens in a forward call, L mixture layers, E experts in each, of which k are chosen.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood.kernels.upload import upload
+from sapwood.models.routers import TopK, WatchingTopK
+from sapwood.models.structure import repeated_blocks
+from sapwood.models.swaps import Swaps
+from sapwood.models.traits import Mixture
+from sapwood.rollouts.routes import UNKNOWN
+
+#: The keyword under which a `Routing` reaches the decoder and its blocks.
+ARGUMENT = "sapwood_routing"
+#: What can be measured at each token:
+#: - `experts`, [N, L, k]: those that it went through.
+#: - `rerouted`, [N]: the share of layers whose router would have chosen other experts than those replayed.
+#: - `expert_load`, [N], with gradient: the load of the experts that its routers favour, where 1 is an even load.
+MEASURES = ("experts", "rerouted", "expert_load")
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to measure."""
+
+    names: Collection[str] = ()
+    loads: np.ndarray | None = None  # [L, E] for `expert_load`: each expert's tokens, over its layer's mean
+
+
+class Routing:
+    """The routing of one forward call. `routes`, [N, L, k], are replayed."""
+
+    def __init__(self, routes: np.ndarray | None, watch: Watch, device: torch.device) -> None:
+        self._routes = None if routes is None else upload(routes, device)
+        self._loads = None if watch.loads is None else upload(watch.loads, device)
+        self._names = watch.names
+        self._by_layer: list[dict[str, Tensor]] | None = []
+        self._join: Callable[[Tensor], Tensor] = lambda measure: measure
+
+    def keep_only(self, tokens: Tensor, join: Callable[[Tensor], Tensor]) -> None:
+        """This rank computes only these `tokens`, and `join` puts all ranks' measures together."""
+        self._routes = None if self._routes is None else self._routes[tokens]
+        self._join = join
+
+    def choose(self, layer: int, call: TopK) -> Tensor | None:
+        """The experts to take in place of the router's own, if any."""
+        own = taken = call.chosen.reshape(-1, call.chosen.shape[-1])
+        if self._routes is not None:
+            if len(own) != len(self._routes):
+                raise ValueError(
+                    f"`routed_experts` cannot be replayed: a router got {len(own)} of {len(self._routes)} tokens."
+                )
+            replayed = self._routes[:, layer]
+            taken = torch.where(replayed == UNKNOWN, own, replayed)
+
+        measures = {}
+        if "experts" in self._names:
+            measures["experts"] = taken.float()  # a held prefix keeps only floats
+        if "rerouted" in self._names:
+            measures["rerouted"] = (own.sort().values != taken.sort().values).any(-1).float()
+        if self._loads is not None:
+            probabilities = call.probabilities().reshape(len(own), -1)
+            measures["expert_load"] = (probabilities * self._loads[layer].to(probabilities.dtype)).sum(-1)
+        # Activation checkpointing comes here again after `finish`, and must find the same operations.
+        if self._by_layer is not None:
+            self._by_layer.append(measures)
+        return None if self._routes is None else taken.view(call.chosen.shape)
+
+    def finish(self) -> dict[str, Tensor]:
+        """The measures, once the forward call has ended."""
+        by_layer, self._by_layer = self._by_layer or [], None
+        measures = {}
+        for name in sorted(self._names):  # ranks must join them in one order
+            layers = torch.stack([layer[name] for layer in by_layer], 1)
+            measures[name] = self._join(layers if name == "experts" else layers.mean(1))
+        return measures
+
+
+class Routers:
+    """While `swaps` last, a model's routers follow the `Routing` that their block is called with.
+
+    It travels as an argument, which activation checkpointing keeps: by the time that a held prefix's blocks are
+    computed again, other passes have come and gone.
+    """
+
+    def __init__(self, model: nn.Module, mixture: Mixture, swaps: Swaps) -> None:
+        self._swaps = swaps
+        self._routing: Routing | None = None
+        modules = [model.get_submodule(router.name) for router in mixture.routers]
+        for layer, (module, router) in enumerate(zip(modules, mixture.routers, strict=True)):
+            swaps.set(module, "forward", partial(self._route, module.forward, layer, router.choice))
+        self._blocks = [block for block in repeated_blocks(model) if not set(modules).isdisjoint(block.modules())]
+        for block in self._blocks:
+            swaps.set(block, "forward", partial(self._block, block.forward))
+
+    def follow(self, routing: Routing, during_call: Swaps) -> None:
+        def add_argument(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+            return args, kwargs | {ARGUMENT: routing}
+
+        for block in self._blocks:
+            during_call.hook(block.register_forward_pre_hook(add_argument, with_kwargs=True))
+
+    def _block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._swaps.nested() as during_block:
+            during_block.set(self, "_routing", kwargs.pop(ARGUMENT, None))
+            return forward(*args, **kwargs)
+
+    def _route(self, forward: Callable[..., Any], layer: int, choice: int, /, *args: Any, **kwargs: Any) -> Any:
+        routing = self._routing
+        if routing is None:
+            return forward(*args, **kwargs)
+        with WatchingTopK(lambda call: routing.choose(layer, call) if call.number == choice else None):
+            return forward(*args, **kwargs)
