@@ -5,21 +5,36 @@ keywords, each a list with one item for each completion. It returns one number f
 judge. Pass one as `train(reward=Exact())`, or name it in a file: `functions = [{ name = "exact", column = "gold" }]`.
 """
 
+import atexit
+import json
+import math
 import re
-from collections.abc import Sequence
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from sapwood.errors import require
 
 __all__ = ["Exact", "Length", "Math", "Regex", "text"]
 
+_THOUGHT_MARKS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),  # Mistral
+    ("<|channel>", "<channel|>"),  # Gemma 4
+    ("<|channel|>analysis", "<|channel|>final<|message|>"),  # gpt-oss
+)
+
 
 def text(completion: str | Sequence[dict[str, Any]]) -> str:
     """A completion's text: itself, or the last assistant message in it."""
     if isinstance(completion, str):
         return completion
-    return next(message["content"] for message in reversed(completion) if message["role"] == "assistant")
+    return next(message.get("content") or "" for message in reversed(completion) if message["role"] == "assistant")
 
 
 @dataclass(frozen=True)
@@ -68,7 +83,9 @@ class Regex:
 class Math:
     """1 if Math-Verify finds the completion's answer equal to the one in `column`, and else 0.
 
-    So 0.5 is right for 1/2. A row whose stored answer cannot be read gets None. It needs sapwood's extra `math`.
+    So 0.5 is right for 1/2. Only what follows a thought is graded, and a thought that never ends gets 0. The column may
+    hold text, a number, a list of right answers, or verl's `{"ground_truth": ...}`. A row whose stored answer cannot
+    be read gets None. It needs sapwood's extra `math`.
     """
 
     column: str = "answer"
@@ -77,16 +94,12 @@ class Math:
         require("math_verify", "math", "The reward `math`")
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
-        from math_verify import parse, verify
-
-        answers = columns[self.column]
-        distinct = {str(answer) for answer in answers if answer is not None}
-        parsed = {answer: parse(_delimited(answer)) for answer in distinct}
-        rewards: list[float | None] = []
-        for completion, answer in zip(completions, answers, strict=True):
-            gold = parsed.get(str(answer))
-            rewards.append(float(verify(gold, parse(text(completion)))) if gold else None)
-        return rewards
+        pairs = [
+            (_after_thought(text(completion)), _right_answers(answer))
+            for completion, answer in zip(completions, columns[self.column], strict=True)
+        ]
+        # Math-Verify limits its time with a signal, which only a main thread gets. With no limit, 9^9^9^9 hangs.
+        return _grade(pairs) if threading.current_thread() is threading.main_thread() else _GRADER.grade(pairs)
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,80 @@ class Length:
 
     def __call__(self, completion_ids: Sequence[Sequence[int]], **columns: Any) -> list[float | None]:
         return [max(-1.0, min(0.0, (self.free - len(ids)) / (self.limit - self.free))) for ids in completion_ids]
+
+
+def _after_thought(said: str) -> str:
+    for opening, closing in _THOUGHT_MARKS:
+        said = said.rpartition(closing)[2].partition(opening)[0]
+    return said
+
+
+def _right_answers(answer: Any) -> list[str]:
+    """A stored answer as text for Math-Verify."""
+    if hasattr(answer, "tolist"):  # from NumPy or torch
+        answer = answer.tolist()
+    if isinstance(answer, Mapping):
+        return _right_answers(answer.get("ground_truth"))
+    if isinstance(answer, list | tuple):
+        return [right for one in answer for right in _right_answers(one)]
+    if isinstance(answer, float | Decimal):  # Python writes 0.00001 as 1e-05, and LaTeX has a number e
+        return [f"${Decimal(str(answer)):f}$"] if math.isfinite(answer) else []
+    if answer is None:
+        return []
+    stored = answer.decode(errors="replace") if isinstance(answer, bytes) else str(answer)
+    return [_delimited(stored.rpartition("####")[2].strip())]  # GSM8K gives the working, that mark and the answer
+
+
+def _grade(pairs: Sequence[tuple[str, list[str]]]) -> list[float | None]:
+    """Each pair is what the model said and the right answers."""
+    from math_verify import parse, verify
+
+    parse_once = cache(parse)
+    rewards: list[float | None] = []
+    for said, answers in pairs:
+        golds = [gold for gold in map(parse_once, answers) if gold]
+        rewards.append(float(any(verify(gold, parse_once(said)) for gold in golds)) if golds else None)
+    return rewards
+
+
+class _Grader:
+    """Runs `_grade` on the main thread of another process, which starts when first needed and ends with this one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+
+    def grade(self, pairs: Sequence[tuple[str, list[str]]]) -> list[float | None]:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._process = self._start()
+            assert self._process.stdin is not None and self._process.stdout is not None
+            print(json.dumps(pairs), file=self._process.stdin, flush=True)
+            if not (line := self._process.stdout.readline()):
+                raise ValueError(f"Math-Verify's process ended with the status {self._process.wait()}.")
+            return json.loads(line)
+
+    def _start(self) -> "subprocess.Popen[str]":
+        # Not multiprocessing, which would run the user's script again. Its own session keeps Ctrl-C from it.
+        program = f"import sys; sys.path = {sys.path!r}; from sapwood.rewards import _serve; _serve()"
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = subprocess.Popen([sys.executable, "-c", program], start_new_session=True, **pipes)
+        atexit.register(_end, process)
+        return process
+
+
+def _end(process: "subprocess.Popen[str]") -> None:
+    process.kill()
+    process.communicate()
+
+
+def _serve() -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr  # a library's prints must not pass for answers
+    for line in sys.stdin:
+        print(json.dumps(_grade(json.loads(line))), file=answers, flush=True)
+
+
+_GRADER = _Grader()
 
 
 def _delimited(answer: str) -> str:

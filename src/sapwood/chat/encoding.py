@@ -1,20 +1,22 @@
 """From an example's text to the policy's tokens."""
 
 import copy
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from sapwood.chat import trial
 from sapwood.chat.endings import Endings
-from sapwood.chat.images import locate_image, open_image, with_image_parts
-from sapwood.chat.messages import Messages, Tools, as_messages
+from sapwood.chat.images import check_media, locate_image, open_image, with_image_parts
+from sapwood.chat.messages import Messages, Tools, as_messages, holds, parts_of, text_of, tool_name, with_text
 from sapwood.chat.reading import Reader, Reply
+from sapwood.chat.targets import Targets
 from sapwood.chat.template import Template, Unwritable
 from sapwood.config.project import Project
 from sapwood.config.schema import Data
+from sapwood.data.conversations import as_written, column_tools, decoded
 from sapwood.data.examples import Example, column_images
 from sapwood.textfiles import read_text
 
@@ -57,6 +59,7 @@ class Encoder:
         tools: Sequence[Callable[..., Any] | dict[str, Any]] = (),
         end_tokens: Sequence[int] = (),
         project: Project | None = None,
+        warnings: dict[str, str] | None = None,
     ) -> None:
         settings = settings or Data()
         self.tokenizer = tokenizer
@@ -72,7 +75,10 @@ class Encoder:
         listed_tools = options.pop("tools", None) or ()
         self.template = Template(owner, options, prefers_parts=processor is not None)
         self.tools: Tools = _schemas(tools or listed_tools)
+        self._reads_tools_column = not self.tools
         self._declared_ends = list(end_tokens)
+        #: What the user should know of the data so far, by name.
+        self.warnings = {} if warnings is None else warnings
         chat_is_implied = settings.system is not None or bool(tools) or (self.has_template and bool(settings.prefill))
         self._text_is_a_message = chat_is_implied if settings.chat is None else settings.chat
 
@@ -88,11 +94,14 @@ class Encoder:
         """The same encoder with other tools, such as those of one request or one environment. It is cheap."""
         other = copy.copy(self)
         other.endings, other.reader = self.endings, self.reader
-        other.tools = _schemas(tools)
+        other.tools, other._reads_tools_column = _schemas(tools), False
         return other
 
     def conversation(self, prompt: str | Messages, example: Example) -> str | Messages:
         """`prompt` with the system message, or as plain text if it is that and stays so."""
+        check_media(prompt, example, self.settings.images)
+        if prompt is example.values.get(self.settings.prompt):
+            prompt = as_written(prompt, example)
         if isinstance(prompt, str):
             if not (self._text_is_a_message or column_images(example, self.settings.images)):
                 return prompt if self.settings.system is None else f"{self.settings.system}\n\n{prompt}"
@@ -111,30 +120,38 @@ class Encoder:
             return messages
         return [{"role": "system", "content": self.settings.system}, *messages]
 
-    def render(self, conversation: str | Messages, example: Example, *, opened: bool = True) -> str:
-        """As text. If `opened`, it ends where the model goes on: a last assistant message is left unfinished.
+    def render(
+        self, conversation: str | Messages, example: Example, *, opened: bool = True, new_turn: bool = False
+    ) -> str:
+        """As text. If `opened`, it ends where the model goes on: in a last assistant message, or in a `new_turn`.
 
         Messages may have OpenAI's shape, with arguments as JSON text and results that give only `tool_call_id`.
         """
         if isinstance(conversation, str):
             return conversation
+        messages, _ = self._with_images(conversation, example)
         try:
-            return self.template.render(self._with_images(conversation, example)[0], self.tools, opened=opened)
+            return self._template_for(example).render(
+                messages, self._tools_for(example), opened=opened, new_turn=new_turn
+            )
         except Unwritable as error:
             raise ValueError(f"{example.where}: {error}") from None
 
     def prompt(self, conversation: str | Messages, example: Example, text: str | None = None) -> Prompt:
         """The tokens of `text`, by default the opened conversation and the prefill."""
         text = self.render(conversation, example) + self.settings.prefill if text is None else text
+        # A chat template writes its own special tokens, as does a user who has applied one already. A processor
+        # adds them all the same, as LLaVA's does, unless the text begins with one.
+        may_lack_them = isinstance(conversation, str) or self.processor is not None
+        add_special = may_lack_them and not text.startswith(self.tokenizer.bos_token or "\0")
         if images := self._images(conversation, example):
             assert self.processor is not None
             opened = [open_image(image, example) for image in images]
-            inputs = dict(self.processor(text=[text], images=[opened], return_tensors="pt", add_special_tokens=False))
+            options = {} if add_special else {"add_special_tokens": False}
+            inputs = dict(self.processor(text=[text], images=[opened], return_tensors="pt", **options))
             inputs.pop("attention_mask", None)
             return Prompt(inputs.pop("input_ids")[0].tolist(), inputs)
-        # A chat template writes its own special tokens, as does a user who has applied one already.
-        is_raw = isinstance(conversation, str) and not text.startswith(self.tokenizer.bos_token or "\0")
-        ids = self.tokenizer(text, add_special_tokens=is_raw, verbose=False)["input_ids"]
+        ids = self.tokenizer(text, add_special_tokens=add_special, verbose=False)["input_ids"]
         if not ids:
             raise ValueError(f"{example.where}: the prompt has no tokens.")
         return Prompt(ids)
@@ -145,6 +162,8 @@ class Encoder:
         size = utf8_size(text, example)
         if size > MAX_BYTES_PER_TOKEN * limit:
             return False
+        if not isinstance(conversation, str):
+            self._check_all_is_shown(conversation, example, text)
         if images := self._images(conversation, example):
             for image in images:
                 locate_image(image, example)
@@ -195,18 +214,39 @@ class Encoder:
 
     def reply(self, before: str | Messages, reply: str | Messages, example: Example) -> tuple[str, str]:
         """A written reply, as the text that the model is given and the text that it should write."""
-        opening = self.render(before, example)
-        if isinstance(before, str):
-            if not isinstance(reply, str):
-                raise ValueError(f"{example.where}: a reply of messages needs a prompt of messages.")
-            return opening + self.settings.prefill, reply + (self.tokenizer.eos_token or "")
+        try:
+            if not isinstance(before, str):
+                given, text, end = self._chat_reply(before, reply, example)
+            elif isinstance(reply, str):
+                given, text, end = before + self.settings.prefill, self.endings.without_end(reply), ""
+            else:
+                raise Unwritable("a reply of messages needs a prompt of messages.")
+        except Unwritable as error:
+            raise ValueError(f"{example.where}: {error}") from None
+        if not end and not self.tokenizer.eos_token:
+            self.warnings["no-end"] = "The tokenizer has no end token, so the model does not learn to end its replies."
+        elif not end and not isinstance(before, str):
+            self.warnings["no-end"] = (
+                f"{example.where}: the chat template ends the reply with no token that could stop sampling, so "
+                f"{self.tokenizer.eos_token!r} is added to such replies."
+            )
+        return given, text + (end or self.tokenizer.eos_token or "")
+
+    def _chat_reply(self, before: Messages, reply: str | Messages, example: Example) -> tuple[str, str, str]:
+        begun = self.settings.prefill
         if isinstance(reply, str):
-            reply = [{"role": "assistant", "content": self.settings.prefill + reply}]
-        whole = self.render([*before, *reply], example, opened=False)
-        prefilled = opening + self.settings.prefill
-        given = prefilled if whole.startswith(prefilled) else os.path.commonprefix([opening, whole])  # noqa: RUF071
-        # What a template puts after the end token, the model never gets to write.
-        return given, whole[len(given) :].rstrip("\n")
+            message = {"role": "assistant"}
+            if before[-1]["role"] == "assistant" and len(before) > 1:  # the data begins the reply, as in sampling
+                *before, message = before
+                begun = text_of(message.get("content")) + begun
+            message = with_text(message, begun + reply)
+        else:
+            (message,) = reply
+            if not (text := text_of(message.get("content"))).startswith(begun):
+                message = with_text(message, begun + text)
+        opened = partial(self.render, example=example, new_turn=True)
+        targets = Targets(self.template, self.endings, opened, partial(self.render, example=example, opened=False))
+        return targets.split(before, message, begun)
 
     def between_turns(self, before: str | Messages, answer: Messages, example: Example, end: int | None) -> list[int]:
         """The tokens that follow a sampled turn, which closed with the token `end`, up to where the next begins.
@@ -220,6 +260,33 @@ class Encoder:
             raise ValueError("The chat template drops earlier assistant turns, so it cannot serve for several turns.")
         ids = self.tokens(rendered.partition(_PLACEHOLDER)[2] + self.settings.prefill)
         return ids[1:] if ids[:1] == [end] else ids
+
+    def _tools_for(self, example: Example) -> Tools:
+        return column_tools(example) if self._reads_tools_column else self.tools
+
+    def _template_for(self, example: Example) -> Template:
+        column = "chat_template_kwargs"  # as in TRL's data
+        options = decoded(as_written(example.values.get(column), example), example, column)
+        if options and not isinstance(options, dict):
+            raise ValueError(f"{example.where}: `{column}` must be an object, not {options!r:.60}.")
+        return self.template.with_options(options) if options else self.template
+
+    def _check_all_is_shown(self, messages: Messages, example: Example, text: str) -> None:
+        """Some templates pass over a role that they do not know without a word."""
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant" or holds(text, text_of(message.get("content"))):
+                continue
+            marked = message | {"content": [*parts_of(message.get("content")), *parts_of(trial.RESULT)]}
+            if trial.RESULT not in self.render([*messages[:place], marked, *messages[place + 1 :]], example):
+                raise ValueError(
+                    f"{example.where}: the chat template leaves out the {message['role']!r:.40} message, so the model "
+                    "would not see it. Give it another role, or name another template with `data.chat_template`."
+                )
+        if self._reads_tools_column and any(tool_name(tool) not in text for tool in column_tools(example)):
+            self.warnings["tools-column"] = (
+                f"{example.where}: the chat template does not show the column `tools`, so the model is not told of "
+                "them. Describe them in a system message, or name another template with `data.chat_template`."
+            )
 
     def _images(self, conversation: str | Messages, example: Example) -> list[Any]:
         return [] if isinstance(conversation, str) else self._with_images(conversation, example)[1]

@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood.chat import trial
 from sapwood.chat.messages import Messages
-from sapwood.chat.template import Template
+from sapwood.chat.template import Template, Unwritable
 
 
 class Endings:
@@ -16,9 +16,9 @@ class Endings:
     def __init__(self, template: Template, tokenizer: Any, declared: Collection[int]) -> None:
         self._template = template
         self._added = {text: token for text, token in tokenizer.get_added_vocab().items() if text.strip()}
-        declared = [token for token in (*declared, tokenizer.eos_token_id) if token is not None]
+        declared = {*declared, tokenizer.eos_token_id}
         #: The id of each, by its text.
-        self.ids: dict[str, int] = {text: token for token in declared if (text := tokenizer.decode([token]))}
+        self.ids: dict[str, int] = {text: token for text, token in self._added.items() if token in declared}
         #: For a template such as GLM's, whose turns end only where the next begins: the first token of that.
         self.after_answer: str | None = None
         self.after_call: str | None = None
@@ -30,6 +30,17 @@ class Endings:
         """The text before its first end token, and that token, or "" if there is none."""
         found = _first_of(self.ids, text)
         return (text, "") if found is None else (text[: found.start()], found.group())
+
+    def without_end(self, text: str) -> str:
+        """A written reply without the end token that some data sets give it."""
+        kept, end = self.cut(text)
+        if end and text[len(kept) + len(end) :].strip():
+            self.check_absent(text)
+        return kept
+
+    def check_absent(self, text: str) -> None:
+        if end := self.cut(text)[1]:
+            raise Unwritable(f"the reply holds the end token {end!r}, where sampling would stop. Take it out.")
 
     def _add_end_of_answer(self) -> None:
         last = self._after(trial.REPLY, [trial.ASK, trial.ANSWER])

@@ -4,6 +4,8 @@ Few tokenizers carry a `response_template` of their own. For the others, the cal
 back a call which the chat template wrote.
 """
 
+# ruff: noqa: RUF001 (DeepSeek's tokens have wide bars)
+
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,17 @@ class ThoughtFormat:
     framing: str | None = None
     #: Whether the template takes a thought and text beside one call.
     takes_text_beside_call: bool = True
+
+    def is_open(self, prompt: str) -> bool:
+        """Whether the prompt ends by opening a thought."""
+        return prompt.rstrip().endswith(self.open.rstrip())
+
+    def finished(self, thought: str, *, on_own_lines: bool) -> str:
+        """The thought and its closing mark, spaced as models of its kind write them."""
+        thought = thought.strip("\n")
+        if not on_own_lines:
+            return thought + self.close
+        return f"{thought}\n{self.close}" + ("" if self.open.endswith("\n") else "\n\n")
 
     def without_last_marks(self, prompt: str) -> str:
         """`prompt` without the thought that it opens at its end, or the empty one that it ends with."""

@@ -1,30 +1,107 @@
 """The images of an example."""
 
+import base64
 import io
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from sapwood.chat.messages import Messages, parts_of
-from sapwood.data.examples import Example
+from sapwood.chat.messages import Messages, as_messages, parts_of, text_of
+from sapwood.data.examples import Example, column_images
 from sapwood.errors import require
+
+#: In a prompt's text, it marks the place of an image from the column, as in verl's data.
+IMAGE_TAG = "<image>"
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_UNREAD_COLUMNS = ("videos", "video", "audios")
+
+
+def check_media(prompt: str | Messages, example: Example, column: str | None) -> None:
+    """Refuses media that would be dropped, and tags that do not match the images. `column` is `data.images`."""
+    for name in _UNREAD_COLUMNS if column != "" else ():
+        if example.values.get(name):
+            raise ValueError(
+                f"{example.where} has a column `{name}`, and only text and images can be trained on. Give a video's "
+                'frames as images, rename the column, or set `data.images = ""` to ignore all media.'
+            )
+    messages = as_messages(prompt)
+    images, tags = len(column_images(example, column)), _count_tags(messages)
+    if images and tags not in (0, images) and not _image_parts(messages):
+        raise ValueError(f"{example.where}: the prompt has {tags} {IMAGE_TAG} tags for {images} images.")
+
+
+def with_images_so_far(example: Example, column: str | None, before: str | Messages, whole: str | Messages) -> Example:
+    """For a turn that follows `before`, which is the start of `whole`: the example without later turns' images."""
+    images = column_images(example, column)
+    if not images or before == whole or not _count_places(as_messages(whole)):
+        return example
+    so_far = images[: _count_places(as_messages(before))]
+    return replace(example, values=example.values | dict.fromkeys([column] if column else ["images", "image"], so_far))
+
+
+def _count_places(messages: Messages) -> int:
+    """How many images of the column have their places marked in these messages."""
+    return sum(_inline_image(part) is None for part in _image_parts(messages)) or _count_tags(messages)
 
 
 def with_image_parts(messages: Messages, from_column: list[Any], where: str) -> tuple[Messages, list[Any]]:
     """Messages as processors take them, with a part for each image, and the images in order."""
-    messages = [message | {"content": parts_of(message.get("content"))} for message in messages]
-    slots = [part for message in messages for part in message["content"] if part.get("type") == "image"]
-    inline = [_inline_image(part) for part in slots]
-    if not slots:
+    messages = [
+        message | {"content": [_known_part(part, where) for part in parts_of(message.get("content"))]}
+        for message in messages
+    ]
+    if from_column and not (_count_tags(messages) or _image_parts(messages)):
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = [{"type": "image"} for _ in from_column] + first["content"]
-        return messages, from_column
-    if inline.count(None) != len(from_column):
-        raise ValueError(
-            f"{where}: the prompt has {inline.count(None)} empty image parts for {len(from_column)} images."
-        )
+    elif from_column and all(_inline_image(part) is not None for part in _image_parts(messages)):
+        _replace_tags(messages, len(from_column))
+    inline = [_inline_image(part) for part in _image_parts(messages)]
+    empty = sum(source is None for source in inline)
+    if empty != len(from_column):
+        raise ValueError(f"{where}: the prompt has {empty} empty image parts for {len(from_column)} images.")
     rest = iter(from_column)
     return messages, [next(rest) if source is None else source for source in inline]
+
+
+def _known_part(part: dict[str, Any], where: str) -> dict[str, Any]:
+    kind = part.get("type")
+    if kind == "image_url":  # OpenAI's shape
+        url = part.get("image_url")
+        return {"type": "image", "url": url.get("url") if isinstance(url, dict) else url}
+    if kind in ("image", "thinking"):
+        return part
+    if kind not in _TEXT_PARTS or (kind is None and "text" not in part):
+        raise ValueError(f"{where}: only text and images can be trained on, not a part such as {part!r:.60}.")
+    return {"type": "text", "text": part.get("text") or ""}
+
+
+def _image_parts(messages: Messages) -> list[dict[str, Any]]:
+    parts = (part for message in messages for part in parts_of(message.get("content")))
+    return [part for part in parts if part.get("type") == "image"]
+
+
+def _count_tags(messages: Messages) -> int:
+    return sum(
+        text_of(message.get("content")).count(IMAGE_TAG) for message in messages if message["role"] != "assistant"
+    )
+
+
+def _replace_tags(messages: Messages, count: int) -> None:
+    """Makes image parts of the first `count` tags. Later ones are the text of an environment or a tool."""
+    for message in (message for message in messages if message["role"] != "assistant"):
+        parts = []
+        for part in message["content"]:
+            if part["type"] != "text" or not count or IMAGE_TAG not in part["text"]:
+                parts.append(part)
+                continue
+            first, *later = part["text"].split(IMAGE_TAG, count)
+            count -= len(later)
+            parts += parts_of(first) if first else []
+            for text in later:
+                parts += [{"type": "image"}, *(parts_of(text) if text else [])]
+        message["content"] = parts
 
 
 def _inline_image(part: dict[str, Any]) -> Any:
@@ -35,12 +112,17 @@ def _inline_image(part: dict[str, Any]) -> Any:
 def locate_image(source: Any, example: Example) -> Any:
     """A path, bytes in a buffer, or the PIL image that it already was."""
     if isinstance(source, Mapping):  # as Parquet files and hub data sets keep them
-        source = source.get("bytes") or source.get("path")
+        source = source.get("bytes") or source.get("path") or source.get("image")
+    if isinstance(source, str) and source.startswith("data:"):
+        try:
+            source = base64.b64decode(source.partition(",")[2])
+        except ValueError as error:
+            raise ValueError(f"{example.where}: an image's `data:` URL is not base64: {error}.") from None
     if isinstance(source, bytes):
         return io.BytesIO(source)
     if hasattr(source, "convert"):
         return source
-    if not isinstance(source, str | PathLike) or not (example.folder / source).is_file():
+    if not isinstance(source, str | PathLike) or not os.path.isfile(example.folder / source):
         raise ValueError(f"{example.where}: the image {source!r:.200} is not a file in {example.folder.resolve()}.")
     return example.folder / source
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sapwood.data.conversations import has_function_name
 from sapwood.data.examples import Example, require_column
 from sapwood.errors import nearest, suggest
 
@@ -46,6 +47,17 @@ def thought_of(message: Message) -> str:
     return "".join(part.get("thinking") or part.get("text") or "" for part in parts)
 
 
+def with_text(message: Message, text: str) -> Message:
+    """With `text` in place of its own. Its thought stays."""
+    thoughts = [part for part in parts_of(message.get("content")) if part.get("type") == "thinking"]
+    return message | {"content": thoughts + parts_of(text) if thoughts else text}
+
+
+def holds(written: str, text: str) -> bool:
+    """Whether `text` is in what a template wrote. Templates trim and space text as they like."""
+    return text.strip() in written or "".join(text.split()) in "".join(written.split())
+
+
 def tool_name(tool: dict[str, Any]) -> str:
     """The name in a tool's schema, or in a call."""
     return tool.get("function", tool)["name"]
@@ -84,6 +96,12 @@ def check_messages(value: Any, example: Example, column: str) -> None:
         raise ValueError(
             f'{example.where}: `{column}` must be text or a list of {{"role": ..., "content": ...}}, not {value!r:.80}.'
         )
+    for calls in (message["tool_calls"] for message in value if message.get("tool_calls")):
+        if not (isinstance(calls, list) and all(map(has_function_name, calls))):
+            raise ValueError(
+                f"{example.where}: `tool_calls` must be a list of "
+                f'{{"function": {{"name": ..., "arguments": ...}}}}, not {calls!r:.80}.'
+            )
     # Templates pass any role through, so a slip would train on a conversation that the model never meets.
     for role in {message["role"] for message in value} - _ROLES:
         if not role.isascii() or not role.strip() or nearest(role, _ROLES, 0.75):
@@ -95,5 +113,9 @@ def _is_message(message: Any) -> bool:
         return False
     content = message.get("content")
     if content is None:
-        return bool(message.get("tool_calls"))
-    return isinstance(content, str) or (isinstance(content, list) and all(isinstance(part, dict) for part in content))
+        return bool(message.get("tool_calls") or thought_of(message))
+    return isinstance(content, str) or (isinstance(content, list) and all(map(_is_part, content)))
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text") or "", str)

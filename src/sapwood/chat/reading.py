@@ -63,7 +63,7 @@ class Reader:
         except MalformedCall as malformed:
             message, error = self._message(before, said, end, (), ()), str(malformed)
         text = self._decode([token for token in sampled if token not in self._framing])
-        if self._opens_thought(before + self._prefill) and self._thought.close not in text:
+        if self._thought.is_open(before + self._prefill) and self._thought.close not in text:
             text = self._thought.open + text
         return Reply(message, text, error)
 
@@ -122,9 +122,6 @@ class Reader:
             opening = self._thought.without_last_marks(opening)
         return (opening, written[len(opening) :]) if written.startswith(opening) else ("", "")
 
-    def _opens_thought(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self._thought.open.rstrip())
-
     def _message(self, before: str, said: str, end: str, tools: Tools, formats: Sequence[CallFormat | None]) -> Message:
         for calls in formats:
             parsed = self._parse(before, said, end, tools, calls, uses_own=calls is None)
@@ -148,7 +145,7 @@ class Reader:
             schema, prefix, said = self._own | {"fields": fields}, before, said + end
         else:
             schema = response_template(self._thought, calls)
-            prefix = self._thought.open if self._opens_thought(before) else ""
+            prefix = self._thought.open if self._thought.is_open(before) else ""
         try:
             return self._tokenizer.parse_response(said, schema, prefix=prefix, tools=list(tools))
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:

@@ -1,5 +1,6 @@
 """A model's chat template: what it takes, and conversations as it writes them."""
 
+import copy
 import itertools
 import json
 from collections.abc import Sequence
@@ -42,11 +43,23 @@ class Template:
         #: None if the template knows nothing of thoughts. They are then text like any other.
         self.thought: ThoughtFormat | None = next((f for f in THOUGHT_FORMATS if f.sign in self.source), None)
 
-    def render(self, messages: Messages, tools: Tools = (), *, opened: bool = True) -> str:
-        """If `opened`, the text ends where the model goes on: a last assistant message is left unfinished."""
+    def with_options(self, options: dict[str, Any]) -> "Template":
+        """With more variables, which do not change what shapes it takes."""
+        other = copy.copy(self)
+        other._takes_parts, other._call_shape = self._takes_parts, self._call_shape
+        other._thought_key = self._thought_key
+        other._options = self._options | options
+        return other
+
+    def render(self, messages: Messages, tools: Tools = (), *, opened: bool = True, new_turn: bool = False) -> str:
+        """If `opened`, the text ends where the model goes on.
+
+        A last assistant message is then left unfinished, unless a `new_turn` is to follow it.
+        """
         has_calls = any(message.get("tool_calls") for message in messages)
         shape = self._call_shape if has_calls else _CallShape()
-        return self._apply(self._shaped(messages, shape), tools, opened)
+        continues = opened and not new_turn and messages[-1]["role"] == "assistant"
+        return self._apply(self._shaped(messages, shape), tools, opened, continues)
 
     def try_to_render(self, messages: Messages, tools: Tools = (), *, opened: bool = True) -> str:
         """The same, but with no text if the template cannot write them."""
@@ -60,8 +73,7 @@ class Template:
         """If not, a call is written into its message's text, between `<tool_call>` tags."""
         return self._call_shape is not None
 
-    def _apply(self, messages: Messages, tools: Tools, opened: bool) -> str:
-        continues = opened and messages[-1]["role"] == "assistant"
+    def _apply(self, messages: Messages, tools: Tools, opened: bool, continues: bool) -> str:
         try:
             return self._owner.apply_chat_template(
                 messages,
@@ -75,20 +87,18 @@ class Template:
 
     def _tried(self, messages: Messages, tools: Tools = ()) -> str:
         try:
-            return self._apply(messages, tools, opened=False)
+            return self._apply(messages, tools, opened=False, continues=False)
         except Unwritable:
             return ""
 
     @cached_property
     def _takes_parts(self) -> bool:
         """Whether content goes in as a list of parts, or else as text."""
-        content: Any = parts_of(trial.QUESTION) if self._prefers_parts else trial.QUESTION
-        written = self._tried([{"role": "user", "content": content}])
+        parts = parts_of(trial.QUESTION)
+        written = self._tried([trial.ASK | {"content": parts}])
         if self._prefers_parts:
-            return repr(content) not in written
-        return trial.QUESTION not in written and trial.QUESTION in self._tried(
-            [trial.ASK | {"content": parts_of(content)}]
-        )
+            return repr(parts) not in written
+        return trial.QUESTION in written and trial.QUESTION not in self._tried([trial.ASK])
 
     @cached_property
     def _call_shape(self) -> _CallShape | None:

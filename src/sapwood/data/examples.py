@@ -17,6 +17,7 @@ class Example:
     values: dict[str, Any]
     where: str = "the example"  # the file and line, for messages
     folder: Path = Path()  # which its images' paths are relative to
+    from_arrow: bool = False  # then a null inside a value may stand for a key that was not there
 
 
 def column_images(example: Example, column: str | None) -> list[Any]:

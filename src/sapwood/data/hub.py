@@ -8,8 +8,8 @@ from sapwood.errors import require
 from sapwood.textfiles import check_size
 
 
-def hub_rows(name: str, subset: str | None, split: str, key: str) -> list[tuple[str, Any]]:
-    """`key` is the setting that names the data set, for messages."""
+def hub_rows(name: str, subset: str | None, split: str, key: str) -> tuple[list[tuple[str, Any]], bool]:
+    """The rows, and whether they come from Arrow. `key` is the setting that names the data set, for messages."""
     datasets = require("datasets", "data", f"`{key}`: there is no file `{name}`, and reading it as a hub data set")
     try:
         builder = datasets.load_dataset_builder(name, subset)
@@ -22,7 +22,7 @@ def hub_rows(name: str, subset: str | None, split: str, key: str) -> list[tuple[
             for file, path in zip(files, paths, strict=True):
                 read = READERS[Path(file).suffix.lower()]
                 rows += [row for _, row in read(Path(path))]
-            return numbered(rows)
+            return numbered(rows), False
         if builder.name == "csv":
             raise ValueError(f"it has no split `{split}` of plain CSV files, whose values could be kept as written.")
         builder.download_and_prepare()
@@ -30,7 +30,7 @@ def hub_rows(name: str, subset: str | None, split: str, key: str) -> list[tuple[
     except Exception as error:  # the library's and the network's errors share no narrower class
         raise ValueError(f"`{key}`: `{name}` is neither a file nor a data set that can be read: {error}") from None
     check_size(name, table.nbytes)
-    return numbered(table.to_pylist())
+    return numbered(table.to_pylist()), True
 
 
 def _plain_text_files(builder: Any, split: str) -> list[str]:

@@ -33,29 +33,37 @@ def read_examples(
     if is_reference(source) or (callable(source) and not isinstance(source, Iterable)):
         function = project.load(source, key)
         with user_code(f"The function named by {name}"):
-            rows = _python_rows(function(), name)
-        return _examples(rows, name, project.folder)
+            source = function()
+            rows = _python_rows(source, name)
+        return _examples(rows, name, project.folder, _is_arrow(source))
     if not isinstance(source, str | PathLike):
-        return _examples(_python_rows(source, name), name, project.folder)
+        return _examples(_python_rows(source, name), name, project.folder, _is_arrow(source))
 
     looks_like_a_file = nearest(Path(source).suffix, [*READERS, ".xlsx", ".txt"]) is not None
     found = project.path(source, key) if looks_like_a_file else project.local_or_hub(source, key)
     if not (isinstance(found, Path) and found.is_file()):
-        return _examples(hub_rows(str(found), subset, split, key), str(found), project.folder)
+        rows, from_arrow = hub_rows(str(found), subset, split, key)
+        return _examples(rows, str(found), project.folder, from_arrow)
     if found.suffix.lower() not in READERS:
         raise ValueError(f"{name}: cannot read {found}. Save it as one of {', '.join(READERS)}.")
-    return _examples(READERS[found.suffix.lower()](found), str(found), found.parent)
+    suffix = found.suffix.lower()
+    return _examples(READERS[suffix](found), str(found), found.parent, from_arrow=suffix == ".parquet")
 
 
-def _examples(rows: Rows, name: str, folder: Path) -> list[Example]:
+def _examples(rows: Rows, name: str, folder: Path, from_arrow: bool) -> list[Example]:
     examples = []
     for where, row in rows:
         if not isinstance(row, Mapping):
             raise ValueError(f'{name}, {where}: expected an object such as {{"prompt": "..."}}, not {row!r:.60}.')
-        examples.append(Example(dict(row), f"{name}, {where}", folder))
+        examples.append(Example(dict(row), f"{name}, {where}", folder, from_arrow))
     if not examples:
         raise ValueError(f"{name} holds no rows.")
     return examples
+
+
+def _is_arrow(source: Any) -> bool:
+    """Whether it is a data set of Hugging Face's library, which need not be installed."""
+    return any(kind.__module__.startswith("datasets.") for kind in type(source).__mro__)
 
 
 def _names_a_file(item: Any) -> bool:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.chat.encoding import MAX_BYTES_PER_TOKEN, Encoder, utf8_size
+from sapwood.chat.images import with_images_so_far
 from sapwood.chat.messages import Messages, as_messages, check_messages, prompt_of
 from sapwood.config import Config
+from sapwood.data.conversations import as_written, decoded, from_sharegpt
 from sapwood.data.examples import Example, require_column
 from sapwood.data.splits import read_splits
 from sapwood.distributed import together
@@ -19,6 +21,18 @@ from sapwood.tasks.text import EVAL_CHUNK, TextTask, context_length
 
 #: What comes before a reply, and the reply.
 Turn = tuple[str | Messages, str | Messages]
+
+_CONVERSATION_COLUMNS = ("messages", "conversations")
+
+
+@dataclass(frozen=True)
+class _Text:
+    """One row: the conversation before a reply, the text that the model is given, and the text to write."""
+
+    example: Example  # with the images that the conversation has reached
+    conversation: str | Messages
+    prompt: str
+    reply: str
 
 
 @dataclass(frozen=True)
@@ -85,14 +99,14 @@ class Supervised(TextTask):
 
     def rows(self, example: Example, encoder: Encoder) -> list[dict[str, Any]]:
         rows = []
-        for conversation, prompt_text, reply_text in self._texts(example, encoder):
-            prompt = encoder.prompt(conversation, example, prompt_text)
+        for text in self._texts(example, encoder):
+            prompt = encoder.prompt(text.conversation, text.example, text.prompt)
             row = {
                 "prompt": prompt.ids,
-                "response": encoder.tokens(reply_text),
+                "response": encoder.tokens_after(text.prompt, text.reply),
                 "media": prompt.media,
                 "prompt_text": encoder.text(prompt.ids),
-                "response_text": reply_text,
+                "response_text": text.reply,
             }
             rows.append(row)
         return rows
@@ -101,12 +115,14 @@ class Supervised(TextTask):
         prompt, _ = self.turns(example)[0]
         return prompt
 
-    def _texts(self, example: Example, encoder: Encoder) -> list[tuple[str | Messages, str, str]]:
-        """For each turn: the conversation before it, the text that the model is given, and the text to write."""
+    def _texts(self, example: Example, encoder: Encoder) -> list[_Text]:
+        turns = [(as_written(before, example), as_written(reply, example)) for before, reply in self.turns(example)]
+        longest, _ = turns[-1]
         texts = []
-        for before, reply in self.turns(example):
-            conversation = encoder.conversation(before, example)
-            texts.append((conversation, *encoder.reply(conversation, reply, example)))
+        for before, reply in turns:
+            seen = with_images_so_far(example, self.config.data.images, before, longest)
+            conversation = encoder.conversation(before, seen)
+            texts.append(_Text(seen, conversation, *encoder.reply(conversation, reply, seen)))
         return texts
 
     def _prepare(self, policy: Policy) -> _Prepared:
@@ -115,11 +131,12 @@ class Supervised(TextTask):
         limit = self.config.data.max_prompt_tokens or context
 
         def fits(example: Example) -> bool:
-            for conversation, prompt_text, reply_text in self._texts(example, encoder):
-                if utf8_size(reply_text, example) > MAX_BYTES_PER_TOKEN * context:
+            for text in self._texts(example, encoder):
+                if utf8_size(text.reply, example) > MAX_BYTES_PER_TOKEN * context:
                     return False
-                room = context - len(encoder.tokens(reply_text))
-                if not encoder.fits(conversation, example, min(room, limit), prompt_text):
+                response = encoder.tokens_after(text.prompt, text.reply)
+                self._check_tokens(response, text, encoder)
+                if not encoder.fits(text.conversation, text.example, min(context - len(response), limit), text.prompt):
                     return False
             return True
 
@@ -127,11 +144,35 @@ class Supervised(TextTask):
         held_out = self.drop_too_long(self.held_out, fits, limit, "data.eval")
         return _Prepared(encoder, train, held_out)
 
+    def _check_tokens(self, response: list[int], text: _Text, encoder: Encoder) -> None:
+        tokenizer = encoder.tokenizer
+        if tokenizer.unk_token_id in response and tokenizer.unk_token not in text.reply:
+            self.warnings.setdefault(
+                "unknown-tokens",
+                f"{text.example.where}: the tokenizer has no tokens for part of the reply, so the model learns to "
+                f"write {tokenizer.unk_token!r} there.",
+            )
+
 
 def _reply(example: Example, column: str, why: str = "") -> Any:
     value = require_column(example, column, why)
+    if column in _CONVERSATION_COLUMNS:
+        value = decoded(value, example, column)
+    value = from_sharegpt([value] if isinstance(value, dict) else value, example, column)
     check_messages(value, example, column)
     return value
+
+
+def _conversation(example: Example) -> Any:
+    """The whole conversation in a column of its own, or None."""
+    column = next((name for name in _CONVERSATION_COLUMNS if example.values.get(name) not in (None, "")), None)
+    if column is None:
+        return None
+    messages, system = _reply(example, column), example.values.get("system")
+    has_system_column = column == "conversations" and isinstance(system, str) and system  # as in ShareGPT's shape
+    if has_system_column and isinstance(messages, list) and messages and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    return messages
 
 
 class Chats(Supervised):
@@ -141,17 +182,16 @@ class Chats(Supervised):
 
     def turns(self, example: Example) -> list[Turn]:
         prompt: Any = []
-        if example.values.get("messages") is not None:
-            reply = _reply(example, "messages")
-        else:
-            reply = _reply(example, "completion", " Give `messages`, or `prompt` and `completion`.")
+        has_completion = example.values.get("completion") and example.values.get("messages") is None
+        if has_completion or (reply := _conversation(example)) is None:
+            reply = _reply(example, "completion", " Give `messages`, `conversations`, or `prompt` and `completion`.")
             prompt = prompt_of(example, self.config.data.prompt)
         if isinstance(reply, str) and prompt:
             return [(prompt, reply)]
         whole = list(as_messages(prompt))
         turns: list[Turn] = []
         for message in reply if isinstance(reply, list) else ():
-            if message["role"] == "assistant" and whole:
+            if message["role"] == "assistant" and whole and message.get("weight") != 0:
                 turns.append((list(whole), [message]))
             whole.append(message)
         if not turns:
@@ -171,7 +211,8 @@ class Pairs(Supervised):
         chosen, rejected = _reply(example, "chosen"), _reply(example, "rejected")
         if isinstance(chosen, list) and isinstance(rejected, list) and chosen[:-1] and chosen[:-1] == rejected[:-1]:
             return [(chosen[:-1], chosen[-1:]), (rejected[:-1], rejected[-1:])]  # each holds the prompt too
-        prompt = prompt_of(example, self.config.data.prompt)
+        column = self.config.data.prompt
+        prompt = (column not in example.values and _conversation(example)) or prompt_of(example, column)
         if any(isinstance(reply, list) and len(reply) > 1 for reply in (chosen, rejected)):
             raise ValueError(f"{example.where}: `chosen` and `rejected` may differ only in their last message.")
         if isinstance(chosen, list):

@@ -1,7 +1,9 @@
 """What the tasks that read a user's text share: the tokenizer, and leaving out what is too long."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from sapwood.chat.encoding import Encoder
 from sapwood.data.examples import Example, digest
@@ -27,14 +29,17 @@ class TextTask(Task):
         if policy.tokenizer is None:
             raise ValueError("`model` came without a tokenizer. Save one in its folder, or name one with `tokenizer`.")
         config = self.config
-        return Encoder(
+        encoder = Encoder(
             policy.tokenizer,
             config.data,
             processor=policy.processor,
             tools=tools,
             end_tokens=policy.end_tokens(),
             project=config.project,
+            warnings=self.warnings,
         )
+        _stop_at(policy, encoder.endings.ids.values())
+        return encoder
 
     def record_content(self, key: str, examples: Sequence[Example]) -> None:
         """So that the run is not resumed on other data."""
@@ -56,6 +61,15 @@ class TextTask(Task):
                 raise ValueError(message)
             self.warnings[f"too-long:{key}"] = message
         return [example for example, verdict in zip(examples, verdicts, strict=True) if verdict]
+
+
+def _stop_at(policy: Policy, tokens: Iterable[int]) -> None:
+    """Adds to the end tokens in the model's generation settings, which every sampler and the export go by."""
+    if (settings := getattr(policy.model, "generation_config", None)) is None:
+        return
+    own = [] if settings.eos_token_id is None else np.atleast_1d(settings.eos_token_id).tolist()
+    if added := [token for token in tokens if token not in own]:
+        settings.eos_token_id = own + added
 
 
 def context_length(policy: Policy) -> int:
