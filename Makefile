@@ -12,7 +12,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
 # The tests that need a real engine. Each engine is installed by its script in tests/engines.
-test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed
+test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed $(SAPWOOD_ENGINES)/libero/.installed
 	SAPWOOD_ENGINES=$(SAPWOOD_ENGINES) $(BIN)/python -m pytest -q tests/engines
 
 lint: .venv/.dev

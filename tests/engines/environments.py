@@ -14,3 +14,11 @@ def program(engine, name):
     if not path.exists():
         pytest.fail(f"There is no {path}. Run these tests with `make test-engines`.", pytrace=False)
     return path
+
+
+def packages(engine):
+    """The folder of an engine that is not an environment, but packages to add to the path."""
+    path = Path(os.environ.get("SAPWOOD_ENGINES", _DEFAULT)).resolve() / engine
+    if not path.exists():
+        pytest.fail(f"There is no {path}. Run these tests with `make test-engines`.", pytrace=False)
+    return path

@@ -148,6 +148,7 @@ def collect_and_update(backbone, decoding):
     learner = sw.Learner(policy, optimizer=adamw)
     batch = Collector(policy, [reach()], encode=encode).collect([] if rank() else STARTS, n=3, seed=0)
     assert_on_policy(learner, batch)
+    batch = batch.with_columns(reward=batch["episode"])  # a random policy may well fail every time
     return batch["response"], learner.update(sw.advantages.grpo(batch), LOSS)["grad_norm"]
 
 

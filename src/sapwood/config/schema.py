@@ -187,6 +187,7 @@ class Eval(Section):
     share: Fraction = 0.1
     limit: Whole = 1000
     n: Annotated[Count, Field(le=1024)] = 1
+    temperature: NotNegative | None = None
 
 
 class Checkpoint(Section):

@@ -9,6 +9,7 @@ from torch import nn
 
 from sapwood.distributed.access import free_bytes, is_sharded, local
 from sapwood.models.families.text import sizes_of
+from sapwood.models.families.vision import patches_per_token
 from sapwood.models.fused import is_fused_throughout
 from sapwood.models.structure import vision_modules
 from sapwood.policies.base import Policy
@@ -24,7 +25,6 @@ _SCRATCH = 2 << 30
 # What a layer keeps for the backward pass, for each input and output of its matrices, by the size of the compute
 # dtype. The first are for transformers' own layers, and the second for those that the GPU's kernels take.
 _BYTES_KEPT, _FUSED_BYTES_KEPT = {2: 5, 4: 8}, {2: 3, 4: 8}
-_PATCHES_PER_TOKEN = 4
 _FP32_BYTES = 4
 
 
@@ -80,7 +80,7 @@ def bytes_per_token(policy: Policy) -> int:
     blocks, visual = policy.blocks() or [policy.model], vision_modules(policy.model)
     kept = []
     for block in blocks:
-        positions = _PATCHES_PER_TOKEN if block in visual else 1
+        positions = patches_per_token(policy.model) if block in visual else 1
         kept.append(positions * _bytes_kept(policy, block) * _matrix_sides(block, sizes.experts_per_token))
 
     if not policy.trainable():

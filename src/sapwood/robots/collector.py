@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
-from collections import deque
+import logging
+import math
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 
-from sapwood.distributed import gathered
+from sapwood.distributed import gathered, rank
 from sapwood.policies import Policy
 from sapwood.robots.acting import Agent, EncodeObservation
 from sapwood.robots.scenes import Observation, Scene, Simulation
+from sapwood.robots.simulators import Failure, LocalSimulator, Progress, Simulator
+from sapwood.robots.workers import WorkerPool
 from sapwood.rollouts import Rollouts
-from sapwood.rollouts.ids import fresh_ids
+from sapwood.rollouts.ids import fresh_ids, uniform
+
+_DEFAULT_TIMEOUT = 300.0
+# A scene that loses this many episodes in a row is broken. It is several groups, as one bad start may lose a whole one.
+_MOST_LOST_IN_A_ROW = 64
+
+
+@dataclass(frozen=True)
+class LostEpisode:
+    """An episode whose simulator raised, died or hung. `reason` says which, with any traceback."""
+
+    task: str
+    start: int
+    reason: str
 
 
 @dataclass
@@ -25,11 +44,25 @@ class _Attempt:
     start: int
     group: int
     number: int
+    seed: int = 0  # its own, so that its actions do not depend on which episodes run beside it
     rows: list[dict[str, Any]] = field(default_factory=list)
+    steps: int = 0
+
+    def labelled(self, succeeded: bool, reward: float) -> list[dict[str, Any]]:
+        labels = {"group": self.group, "episode": self.number, "task": self.task, "start": self.start}
+        labels |= {"reward": reward, "success": succeeded}
+        return [row | labels | {"step": step} for step, row in enumerate(self.rows)]
 
 
 class Collector:
-    """Runs a policy in up to `copies` environments of each scene, which are made when first needed and kept.
+    """Runs a policy in several environments at once, which are made when first needed and kept.
+
+    By default they are up to `copies` of each scene, and step in turn in this process. With `workers`, they step at
+    the same time in that many processes, each of which holds one environment of any scene. The episodes are the same
+    either way. A worker gets `timeout` seconds, 300 by default, to make and reset an environment or to take a chunk.
+
+    An episode whose simulator raises, dies or hangs is left out, and listed in `lost`. With `shaping`, the reward is
+    success plus that many times the mean of the environment's own rewards.
 
     Every episode of a group must begin with the same observation. For cameras or sensors that are noisy whatever the
     seed, pass `check_starts=False`. Under torchrun every rank calls `collect`, with its own starts, possibly none.
@@ -43,58 +76,53 @@ class Collector:
         encode: EncodeObservation | None = None,
         copies: int = 8,
         check_starts: bool = True,
+        workers: int = 0,
+        timeout: float | None = None,
+        shaping: float = 0.0,
     ) -> None:
         self.agent = Agent(policy, encode)
         self.scenes = {scene.name: scene for scene in scenes}
         if len(self.scenes) < len(scenes):
             raise ValueError(f"Each scene needs a `name` of its own, but they are {[scene.name for scene in scenes]}.")
-        if copies < 1:
-            raise ValueError(f"`copies` must be 1 or more, not {copies}.")
-        self._copies, self._check_starts = copies, check_starts
-        self._envs: dict[tuple[str, int], Any] = {}
+        _check_settings(copies, workers, timeout, shaping)
+        #: Every episode that has been lost so far.
+        self.lost: list[LostEpisode] = []
+        self._check_starts, self._shaping = check_starts, shaping
+        self._lost_in_a_row: Counter[str] = Counter()
+        self._has_finished_one = False
+        self._local: list[LocalSimulator] = []
+        self._local += [LocalSimulator(scene, self._local) for scene in scenes for _ in range(copies)]
+        self._pool = WorkerPool(self.scenes, workers, timeout or _DEFAULT_TIMEOUT) if workers else None
 
     def collect(
         self, starts: Sequence[tuple[str, int]], *, n: int = 1, temperature: float = 1.0, seed: int | None = None
     ) -> Rollouts:
         """A group of `n` episodes for each (scene's name, seed for `reset`), in order. Each policy call is a row.
 
-        Every row carries its episode's `reward`, which is 1 for success and else 0, its `task` and its `start`.
+        Every row carries its episode's `task`, `start`, `success` and `reward`. Without `shaping`, the reward is 1 for
+        success and else 0. Temperature 0 is greedy.
         """
         with gathered(self.agent.policy):
             if n < 1:
                 raise ValueError(f"`n` must be 1 or more, not {n}.")
+            seed = int(torch.randint(2**62, ()) if seed is None else seed)
             attempts = [
-                _Attempt(self._scene(task).name, int(start), group, number)
-                for (task, start), group in zip(starts, fresh_ids(len(starts)), strict=True)
+                _Attempt(self._scene(task).name, int(start), group, number, _seed(seed, rank(), place, number))
+                for place, ((task, start), group) in enumerate(zip(starts, fresh_ids(len(starts)), strict=True))
                 for number in range(n)
             ]
-            self._run(attempts, temperature, seed)
+            self._run(attempts, temperature)
+            if len(attempts) > 1 and not self._has_finished_one:
+                raise ValueError(f"All {len(attempts)} episodes were lost. The last was lost as {self.lost[-1].reason}")
         return Rollouts.from_rows(row for attempt in attempts for row in attempt.rows)
-
-    def _run(self, attempts: list[_Attempt], temperature: float, seed: int | None) -> None:
-        waiting = {task: deque(attempt for attempt in attempts if attempt.task == task) for task in self.scenes}
-        running: dict[tuple[str, int], tuple[_Attempt, Simulation]] = {}
-        first_views: dict[int, Observation] = {}
-        seeds = np.random.default_rng(seed)
-        while running or any(waiting.values()):
-            self._fill(running, waiting)
-            observations = [self._observe(*pair, first_views) for pair in running.values()]
-            call_seed = None if seed is None else int(seeds.integers(2**31))
-            calls = self.agent.sample(observations, temperature=temperature, seed=call_seed)
-            for slot, row, actions in zip(list(running), calls, self.agent.decode(calls), strict=True):
-                attempt, episode = running[slot]
-                row.pop("truncated", None)  # an action has a fixed number of tokens
-                attempt.rows.append(row | {"mask": _first(episode.advance(actions), actions)})
-                if episode.done:
-                    attempt.rows = list(_labelled(attempt, episode))
-                    del running[slot]
 
     def demonstrate(self, task: str, start: int) -> Rollouts:
         """One episode by the scene's `expert`, for `losses.SFT`: a row for every step, with the chunk that follows."""
         scene = self._scene(task)
         if scene.expert is None:
             raise ValueError(f"The scene {task!r} has no `expert` to demonstrate it.")
-        episode, attempt = Simulation(scene, self._env((task, 0)), start), _Attempt(task, start, fresh_ids(1)[0], 0)
+        episode = self._simulation(task, start)
+        attempt = _Attempt(task, start, fresh_ids(1)[0], 0)
         actions = []
         while not episode.done:
             attempt.rows.append(self.agent.inputs(episode.observe()))
@@ -104,21 +132,23 @@ class Collector:
         ids = self.agent.actions.encode(actions + actions[-1:] * (chunk - 1))
         for step, row in enumerate(attempt.rows):
             row.update(response=ids[step : step + chunk].ravel(), mask=_first(len(actions) - step, ids[:chunk]))
-        return Rollouts.from_rows(_labelled(attempt, episode))
+        return Rollouts.from_rows(attempt.labelled(episode.succeeded, float(episode.succeeded)))
 
     def replay(self, calls: Rollouts) -> Iterator[Simulation]:
         """Repeats one collected episode, pausing at its start and after each step: to film it, say."""
         task, start = calls.column("task")[0], calls.column("start")[0]
-        yield (episode := Simulation(self._scene(task), self._env((task, 0)), start))
+        yield (episode := self._simulation(task, start))
         for action in np.concatenate(self.agent.decode(calls)):
             if not episode.done:
                 episode.advance(action[None])
                 yield episode
 
     def close(self) -> None:
-        """Closes the environments. Leaving a `with` block does this too."""
-        while self._envs:
-            self._envs.popitem()[1].close()
+        """Closes the environments and ends the workers. Leaving a `with` block does this too."""
+        if self._pool is not None:
+            self._pool.close()
+        for simulator in self._local:
+            simulator.close()
 
     def __enter__(self) -> Collector:
         return self
@@ -131,32 +161,111 @@ class Collector:
             raise ValueError(f"No scene is named {task!r}. There are: {', '.join(self.scenes)}.")
         return self.scenes[task]
 
-    def _env(self, slot: tuple[str, int]) -> Any:
-        if slot not in self._envs:
-            env = self.scenes[slot[0]].make()
-            if any(env is other for other in self._envs.values()):
-                raise ValueError(f"{slot[0]}: `make` returned the same environment twice. It must build a new one.")
-            self._envs[slot] = env
-        return self._envs[slot]
+    def _simulation(self, task: str, start: int) -> Simulation:
+        """In this process, whether or not there are workers."""
+        scene = self._scene(task)
+        return Simulation(scene, next(each for each in self._local if each.task == task).env, start)
 
-    def _fill(
-        self, running: dict[tuple[str, int], tuple[_Attempt, Simulation]], waiting: dict[str, deque[_Attempt]]
-    ) -> None:
-        for task, queue in waiting.items():
-            for slot in ((task, copy) for copy in range(self._copies)):
-                if queue and slot not in running:
-                    attempt = queue.popleft()
-                    running[slot] = attempt, Simulation(self.scenes[task], self._env(slot), attempt.start)
+    def _run(self, attempts: list[_Attempt], temperature: float) -> None:
+        """The policy is called once all running episodes wait for it, so that its batches never depend on timing."""
+        waiting = {task: deque(attempt for attempt in attempts if attempt.task == task) for task in self.scenes}
+        running: dict[Simulator, _Attempt] = {}
+        views: dict[Simulator, Observation] = {}  # of the running episodes that wait for the policy
+        first_views: dict[int, Observation] = {}
+        while True:
+            self._begin_episodes(waiting, running)
+            if not running:
+                return
+            if len(views) == len(running):
+                self._act(running, views, temperature)
+                views = {}
+            for simulator in [each for each in running if each not in views]:
+                attempt = running[simulator]
+                if (view := self._follow(attempt, simulator.answer())) is None:
+                    del running[simulator]
+                    continue
+                if self._check_starts and not attempt.steps:
+                    _check_start(attempt, view, first_views.setdefault(attempt.group, view))
+                views[simulator] = view
 
-    def _observe(self, attempt: _Attempt, episode: Simulation, first_views: dict[int, Observation]) -> Observation:
-        seen = episode.observe()
-        if self._check_starts and not episode.steps and not _alike(seen, first_views.setdefault(attempt.group, seen)):
-            raise ValueError(
-                f"{attempt.task}: two resets with seed {attempt.start} gave different observations, so a group's "
-                "episodes cannot be compared. Make `reset` obey its seed; if the sensors are noisy, pass "
-                "`check_starts=False`."
+    def _begin_episodes(self, waiting: dict[str, deque[_Attempt]], running: dict[Simulator, _Attempt]) -> None:
+        def begin(simulator: Simulator, task: str) -> None:
+            running[simulator] = attempt = waiting[task].popleft()
+            simulator.begin(task, attempt.start)
+
+        # Making an environment is slow, so a worker changes its scene only when its own has nothing left to do.
+        for simulator in self._local if self._pool is None else self._pool.workers:
+            if simulator not in running and simulator.task is not None and waiting[simulator.task]:
+                begin(simulator, simulator.task)
+        for worker in () if self._pool is None else self._pool.workers:
+            if worker not in running and any(waiting.values()):
+                begin(worker, max(waiting, key=lambda task: len(waiting[task])))
+
+    def _act(self, running: dict[Simulator, _Attempt], views: dict[Simulator, Observation], temperature: float) -> None:
+        seeds = [_seed(attempt.seed, len(attempt.rows)) for attempt in running.values()]
+        calls = self.agent.sample([views[simulator] for simulator in running], temperature=temperature, seed=seeds)
+        for (simulator, attempt), row, actions in zip(running.items(), calls, self.agent.decode(calls), strict=True):
+            row.pop("truncated", None)  # an action has a fixed number of tokens
+            attempt.rows.append(row)
+            simulator.advance(actions)
+
+    def _follow(self, attempt: _Attempt, answer: Progress | Failure) -> Observation | None:
+        """Notes how the episode went on. Returns what the policy is to see next, or None if the episode is over."""
+        if isinstance(answer, Progress) and self._shaping and not math.isfinite(answer.total_reward):
+            answer = Failure("its reward was not finite")
+        if isinstance(answer, Failure):
+            self._lose(attempt, answer.reason)
+            return None
+        if attempt.rows:
+            row = attempt.rows[-1]
+            chunk = np.reshape(row["response"], (self.agent.actions.chunk, -1))
+            row["mask"] = _first(answer.steps - attempt.steps, chunk)
+        attempt.steps = answer.steps
+        if answer.observation is None:
+            # A sum would pay more for failing slowly than for succeeding at once.
+            shaped = self._shaping * answer.total_reward / answer.steps if self._shaping else 0.0
+            attempt.rows = attempt.labelled(answer.succeeded, answer.succeeded + shaped)
+            self._lost_in_a_row[attempt.task], self._has_finished_one = 0, True
+        return answer.observation
+
+    def _lose(self, attempt: _Attempt, reason: str) -> None:
+        attempt.rows = []
+        is_new = all(reason != earlier.reason for earlier in self.lost)
+        self.lost.append(LostEpisode(attempt.task, attempt.start, reason))
+        if is_new:
+            logging.getLogger("sapwood").warning(
+                "An episode of %s from start %s is lost, as %s", attempt.task, attempt.start, reason
             )
-        return seen
+        self._lost_in_a_row[attempt.task] += 1
+        if self._lost_in_a_row[attempt.task] >= _MOST_LOST_IN_A_ROW:
+            raise ValueError(
+                f"{attempt.task} lost {_MOST_LOST_IN_A_ROW} episodes in a row. The last was lost as {reason}"
+            )
+
+
+def _check_settings(copies: int, workers: int, timeout: float | None, shaping: float) -> None:
+    for name, count, least in (("copies", copies, 1), ("workers", workers, 0)):
+        if not isinstance(count, Integral) or count < least:
+            raise ValueError(f"`{name}` must be {least} or more, not {count!r}.")
+    if timeout is not None and not workers:
+        raise ValueError("`timeout` needs `workers`: a simulator in this process cannot be interrupted.")
+    if timeout is not None and not 0 < timeout <= 10**6:
+        raise ValueError(f"`timeout` must be over 0 and at most a million seconds, not {timeout}.")
+    if not math.isfinite(shaping):
+        raise ValueError(f"`shaping` must be a finite number, not {shaping}.")
+
+
+def _seed(*keys: int) -> int:
+    return int(uniform(*keys)[0] * 2**53)
+
+
+def _check_start(attempt: _Attempt, view: Observation, groups_view: Observation) -> None:
+    if not _alike(view, groups_view):
+        raise ValueError(
+            f"{attempt.task}: two resets with seed {attempt.start} gave different observations, so a group's "
+            "episodes cannot be compared. Make `reset` obey its seed; if the sensors are noisy, pass "
+            "`check_starts=False`."
+        )
 
 
 def _alike(one: Observation, other: Observation) -> bool:
@@ -167,9 +276,3 @@ def _alike(one: Observation, other: Observation) -> bool:
 def _first(count: int, chunk: np.ndarray) -> np.ndarray:
     """The mask over a [chunk, A] array's tokens that scores its first `count` actions."""
     return np.arange(chunk.size) < count * chunk.shape[1]
-
-
-def _labelled(attempt: _Attempt, episode: Simulation) -> Iterator[dict[str, Any]]:
-    labels = {"group": attempt.group, "episode": attempt.number, "task": attempt.task, "start": attempt.start}
-    for step, row in enumerate(attempt.rows):
-        yield row | labels | {"step": step, "reward": float(episode.succeeded)}

@@ -1,17 +1,16 @@
 """Meta-World's 50 manipulation tasks, with seeded starts and cheap frames that need no screen."""
 
 import atexit
-import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from sapwood.robots.mesa import import_triton_first
 from sapwood.robots.scenes import Scene
 
 MAX_STEPS = 500  # the length of Meta-World's episodes
@@ -140,9 +139,7 @@ _renderer = cache(_Renderer)
 
 
 def _metaworld() -> Any:
-    # Triton, which torch's optimisers import, crashes the process if Mesa's copy of LLVM was loaded before its own.
-    with suppress(ImportError):
-        importlib.import_module("triton")
+    import_triton_first()
     try:
         import metaworld
     except ModuleNotFoundError as error:

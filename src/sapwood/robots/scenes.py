@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 
 
+class SceneError(ValueError):
+    """A scene does not describe its environment. Unlike a simulator's own failure, it would spoil every episode."""
+
+
 @dataclass(frozen=True, eq=False)
 class Observation:
     """What a policy is shown."""
@@ -19,7 +23,7 @@ class Observation:
         images = [np.array(image) for image in self.images]  # copies: a simulator may reuse its buffers
         if not images or any(image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 for image in images):
             found = ", ".join(f"{image.dtype} {list(image.shape)}" for image in images[:3]) or "none"
-            raise ValueError(f"`images` must hold a uint8 [height, width, 3] frame for each camera, not: {found}.")
+            raise SceneError(f"`images` must hold a uint8 [height, width, 3] frame for each camera, not: {found}.")
         object.__setattr__(self, "images", images)
         if self.state is not None:
             state = np.array(self.state, dtype=np.float32).ravel()
@@ -64,13 +68,14 @@ class Simulation:
         self.scene, self.env = scene, env
         self.raw, _ = env.reset(seed=start)
         self.steps, self.succeeded, self.done = 0, False, False
+        self.total_reward = 0.0
 
     def observe(self) -> Observation:
         scene = self.scene
         if scene.cameras:
             images = [self._read(camera) for camera in scene.cameras]
         elif (frames := self.env.render()) is None:
-            raise ValueError(f"{scene.name}: `render()` gave no frame. Use render_mode='rgb_array', or name `cameras`.")
+            raise SceneError(f"{scene.name}: `render()` gave no frame. Use render_mode='rgb_array', or name `cameras`.")
         else:
             images = [frames] if getattr(frames, "ndim", None) == 3 else frames
         instruction = scene.instruction if isinstance(scene.instruction, str) else self._read(scene.instruction)
@@ -80,10 +85,11 @@ class Simulation:
         """Takes actions [chunk, A] until the episode ends, and returns how many it took."""
         space, before = self.env.action_space, self.steps
         if actions.shape[1:] != space.shape:
-            raise ValueError(f"{self.scene.name} takes actions of shape {space.shape}, not {actions.shape[1:]}.")
+            raise SceneError(f"{self.scene.name} takes actions of shape {space.shape}, not {actions.shape[1:]}.")
         for action in actions.astype(space.dtype):
             self.raw, reward, terminated, truncated, info = self.env.step(action)
             self.steps += 1
+            self.total_reward += float(reward or 0)
             self.succeeded = bool(self._success(reward, info, terminated or truncated))
             self.done = self.succeeded or terminated or truncated or self.steps == self.scene.max_steps
             if self.done:
@@ -103,5 +109,5 @@ class Simulation:
     def _entry(self, holder: Any, key: str, what: str) -> Any:
         if not isinstance(holder, Mapping) or key not in holder:
             found = f"its keys are {list(holder)}" if isinstance(holder, Mapping) else "it is not a dict"
-            raise ValueError(f"{self.scene.name}: the {what} has no {key!r}; {found}. Name a key, or pass a function.")
+            raise SceneError(f"{self.scene.name}: the {what} has no {key!r}; {found}. Name a key, or pass a function.")
         return holder[key]

@@ -1,7 +1,7 @@
 """The usual task: prompts from data, samples from the policy, rewards from functions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -94,6 +94,8 @@ class Prompts(TextTask):
         for first in range(0, len(held_out), EVAL_CHUNK):
             # The same seed at every step: what differs between evaluations is the weights, not the luck.
             request = self._request(self.config.eval.n, "eval", first)
+            if self.config.eval.temperature is not None:
+                request = replace(request, temperature=self.config.eval.temperature)
             groups = self._scored_groups(learner, self.share(held_out[first : first + EVAL_CHUNK]), request, step)
             if not self.scorer.functions:
                 self._reward_by_teacher(learner, [row for rows in groups for row in rows])

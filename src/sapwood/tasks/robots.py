@@ -1,11 +1,15 @@
 """The task behind `sapwood train metaworld`: clone from a demonstration of each scene, then reinforce."""
 
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from statistics import fmean
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from sapwood import losses
 from sapwood.config import Config, Section
@@ -23,14 +27,42 @@ from sapwood.robots.small_vla import SmallVLA
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome, Task
 
-_FIRST_HELD_OUT_START = 2**32  # the starts of training and demonstrations are below it
+_SEEDS = 2**32  # `np.random.seed` takes no more
+_MOST_HELD_OUT = 2**20
 _EXPERT_TRIES = 10
+OPENVLA_FIRST_ID = 31744
+
+
+def _check_starts(starts: Any) -> list[int]:
+    if not isinstance(starts, list | tuple | range) or not starts:
+        raise ValueError(f"must list at least one seed, not {starts!r:.60}.")
+    if wrong := [start for start in starts if type(start) is not int or not 0 <= start < _SEEDS]:
+        raise ValueError(f"must list whole numbers from 0 to {_SEEDS - 1}, not {wrong[0]!r:.60}.")
+    if len(set(starts)) < len(starts):
+        raise ValueError("lists a start twice. For repeats, use `sampling.n` or `eval.n`.")
+    return list(starts)
+
+
+def _check_count_or_starts(given: Any) -> int | list[int]:
+    if isinstance(given, list | tuple | range):
+        return _check_starts(given)
+    if isinstance(given, bool) or given not in range(_MOST_HELD_OUT + 1):
+        raise ValueError(f"must be a count from 0 to {_MOST_HELD_OUT:,} or a list of seeds, not {given!r:.60}.")
+    return int(given)
+
+
+Starts = Annotated[Any, AfterValidator(_check_starts)]
+CountOrStarts = Annotated[Any, AfterValidator(_check_count_or_starts)]
 
 
 class RobotOptions(Section):
     chunk: Count = 8
     copies: Count = 8
-    eval_starts: Whole = 40
+    workers: Annotated[Whole, Field(le=1024)] = 0
+    timeout: Positive | None = None
+    shaping: float = 0.0
+    starts: Starts = None
+    eval_starts: CountOrStarts = 40
     demonstrations: Whole = 1
     clone_steps: Whole = 400
     clone_rows: Count = 32
@@ -42,6 +74,9 @@ class RobotOptions(Section):
     # For a `model` that is not yet a robot policy.
     first_id: Whole | None = None
     decoding: Literal["parallel", "autoregressive"] = "parallel"
+    # For an OpenVLA checkpoint.
+    statistics: str | None = None
+    bounds: Literal["percentiles", "extremes"] = "percentiles"
 
 
 class RobotTask(Task):
@@ -49,9 +84,13 @@ class RobotTask(Task):
 
     Options = RobotOptions
     measure = "success"
+    #: Where `task.eval_starts` counts from. The random starts of training and demonstrations lie below it.
+    first_held_out_start = _SEEDS - _MOST_HELD_OUT
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config, folder)
+        if self.options.timeout is not None and not self.options.workers:
+            raise ValueError("`task.timeout` needs `task.workers`: a simulator in this process cannot be interrupted.")
         self._scenes = self.scenes()
         self._names = [scene.name for scene in self._scenes]
         self._collector: Collector | None = None
@@ -67,27 +106,31 @@ class RobotTask(Task):
     def load_policy(self) -> Policy:
         """`model` as a robot policy or, with no `model`, a new `SmallVLA` that fits the first scene."""
         options, settings = self.options, self.config.policy_options()
-        if self.config.model is not None and options.first_id is None:
+        if self.config.model is not None and options.first_id is None and options.statistics is None:
             policy = super().load_policy()
             if policy.actions is None:
                 raise ValueError(
                     "`model` is not a robot policy. Set `task.first_id` to the first of its 256 action ids."
                 )
             return policy
+        if self.config.model is None and options.statistics is not None:
+            raise ValueError("`task.statistics` needs an OpenVLA checkpoint as `model`.")
         env = self._scenes[0].make()
-        observation = Simulation(self._scenes[0], env, 0).observe()
+        observation = Simulation(self._scenes[0], env, (options.starts or [0])[0]).observe()
         space = env.action_space
         env.close()
         if not hasattr(space, "low"):
             raise ValueError(f"{self._names[0]} must take continuous actions, in a `Box`, not {space}.")
         state = observation.state if options.decoding == "parallel" else None
+        scaling = {"first_id": options.first_id or 0, "low": space.low, "high": space.high}
+        if options.statistics is not None:
+            scaling = {"first_id": options.first_id or OPENVLA_FIRST_ID, "statistics": options.statistics}
         actions = ActionTokens(
-            options.first_id or 0,
             decoding=options.decoding,
             chunk=options.chunk,
-            low=space.low,
-            high=space.high,
             state_dim=None if state is None else len(state),
+            bounds=options.bounds,
+            **scaling,
         )
         if self.config.model is not None:
             source = self.config.project.local_or_hub(self.config.model, "model")
@@ -130,21 +173,28 @@ class RobotTask(Task):
 
     def collect(self, learner: Learner, draw: Draw) -> Rollouts:
         """`sampling.n` episodes from each of this rank's starts, with a row for each call of the policy."""
-        sampling = self.config.sampling
-        groups = range(draw.index * sampling.prompts, (draw.index + 1) * sampling.prompts)
-        starts = [(self._names[group % len(self._names)], self.seed("start", group)) for group in self.share(groups)]
-        return self._episodes(learner.policy, starts, sampling.n, "train", draw.index)
+        sampling, starts = self.config.sampling, self._training_starts(draw)
+        calls = self._episodes(learner.policy, starts, sampling.n, sampling.temperature, "train", draw.index)
+        if not len(calls):
+            return calls
+        lost_share = 1 - (calls.episodes.max() + 1) / (len(starts) * sampling.n)
+        logged = {"episodes/success": calls.column("success"), "episodes/lost": [lost_share] * len(calls)}
+        return calls.with_columns(**logged)
 
     def evaluate(self, learner: Learner, step: int) -> list[Outcome]:
-        """The success of episodes from `task.eval_starts` held-out starts of each scene."""
-        starts = [
-            (name, _FIRST_HELD_OUT_START + index) for index in range(self.options.eval_starts) for name in self._names
-        ]
-        calls = self._episodes(learner.policy, list(self.share(starts)), self.config.eval.n, "eval")
+        """For each scene's `task.eval_starts`, the share of `eval.n` episodes that succeed.
+
+        Repeats of one start are not independent, so together they are one outcome.
+        """
+        starts = list(self.share([(name, start) for start in self._held_out_starts() for name in self._names]))
+        calls = self._episodes(learner.policy, starts, self.config.eval.n, self._eval_temperature(), "eval")
         if step == 0:
             self._film(learner.policy, "before")
-        first_calls = [row for row in calls if row["step"] == 0]  # one for each episode
-        return [Outcome(row["reward"], category=row["task"], prompt=row["task"]) for row in first_calls]
+        successes: dict[tuple[str, int], list[bool]] = {start: [] for start in starts}
+        for task, start, call, success in zip(*map(calls.column, ("task", "start", "step", "success")), strict=True):
+            if call == 0:  # once for each episode
+                successes[task, start].append(success)
+        return [Outcome(fmean(found) if found else None, name, prompt=name) for (name, _), found in successes.items()]
 
     def finish(self, learner: Learner) -> None:
         """Writes the GIFs, if `task.gif` is set, and closes the simulators."""
@@ -156,19 +206,53 @@ class RobotTask(Task):
         if self._collector is not None:
             self._collector.close()
 
+    def _training_starts(self, draw: Draw) -> list[tuple[str, int]]:
+        if self.options.starts is not None:
+            listed = [(name, start) for start in self.options.starts for name in self._names]
+            return [start for _, start in self.pick(listed, draw)]
+        count = self.config.sampling.prompts
+        groups = self.share(range(draw.index * count, (draw.index + 1) * count))
+        return [(self._names[group % len(self._names)], self._random_start("start", group)) for group in groups]
+
+    def _random_start(self, *keys: int | str) -> int:
+        seed = self.seed(*keys)
+        if self.options.starts is not None:
+            return self.options.starts[seed % len(self.options.starts)]
+        return seed % self.first_held_out_start
+
+    def _held_out_starts(self) -> Sequence[int]:
+        given, first = self.options.eval_starts, self.first_held_out_start
+        return range(first, first + given) if isinstance(given, int) else given
+
+    def _eval_temperature(self) -> float:
+        own = self.config.eval.temperature
+        return self.config.sampling.temperature if own is None else own
+
     def _collector_for(self, policy: Policy) -> Collector:
         if self._collector is None or self._collector.agent.policy is not policy:
-            self._collector = Collector(policy, self._scenes, copies=self.options.copies)
+            settings = self.options.model_dump(include={"copies", "workers", "timeout", "shaping"})
+            self._collector = Collector(policy, self._scenes, **settings)
         return self._collector
 
-    def _episodes(self, policy: Policy, starts: list[tuple[str, int]], n: int, *keys: int | str) -> Rollouts:
-        temperature, seed = self.config.sampling.temperature, self.seed(*keys)
-        return self._collector_for(policy).collect(starts, n=n, temperature=temperature, seed=seed)
+    def _episodes(
+        self, policy: Policy, starts: list[tuple[str, int]], n: int, temperature: float, *keys: int | str
+    ) -> Rollouts:
+        collector = self._collector_for(policy)
+        calls = collector.collect(starts, n=n, temperature=temperature, seed=self.seed(*keys))
+        if collector.lost:
+            first = collector.lost[0]
+            self.warnings["lost-episodes"] = (
+                "Simulators are losing episodes, which are left out of training and evaluation. The metric "
+                f"`episodes/lost` gives their share. One of {first.task} from start {first.start} was lost as "
+                f"{first.reason}"
+            )
+        return calls
 
     def _demonstration(self, policy: Policy, name: str, number: int) -> Rollouts:
         for attempt in range(_EXPERT_TRIES):
-            rows = self._collector_for(policy).demonstrate(name, self.seed("demonstration", name, number, attempt))
-            if rows.column("reward")[0]:
+            start = self._random_start("demonstration", name, number, attempt)
+            rows = self._collector_for(policy).demonstrate(name, start)
+            if rows.column("success")[0]:
                 return rows
         raise ValueError(f"The expert of {name} failed {_EXPERT_TRIES} times in {len(rows)} steps. Raise `max_steps`.")
 
@@ -177,12 +261,15 @@ class RobotTask(Task):
         if not self.options.gif:
             return
         # Every rank samples, as a sharded policy needs them all, but only the first has episodes.
-        starts = [(name, _FIRST_HELD_OUT_START) for name in self._names] if rank() == 0 else []
-        calls = self._episodes(policy, starts, 1, "film")
-        if rank() == 0:
-            collector = self._collector_for(policy)
-            replays = [collector.replay(calls[calls.episodes == episode]) for episode in range(len(starts))]
-            film(replays, self.picture, label, self.folder / f"{label}.gif")
+        start = next(iter(self._held_out_starts()), self.first_held_out_start)
+        starts = [(name, start) for name in self._names] if rank() == 0 else []
+        calls = self._episodes(policy, starts, 1, self._eval_temperature(), "film")
+        collector = self._collector_for(policy)
+        if replays := [collector.replay(calls[calls.episodes == episode]) for episode in np.unique(calls.episodes)]:
+            try:
+                film(replays, self.picture, label, self.folder / f"{label}.gif")
+            except Exception as error:  # the episodes run again here, and a picture is not worth a run
+                logging.getLogger("sapwood").warning("There is no %s.gif: %s: %s", label, type(error).__name__, error)
 
 
 class MetaWorld(RobotTask):
@@ -194,10 +281,19 @@ class MetaWorld(RobotTask):
         size: int = Field(64, ge=16, le=1024)
         max_steps: Count = 44
         repeat: Count = 2
+        blank_frames: bool = False
+
+    # Meta-World takes any seed, and earlier runs were evaluated on these.
+    first_held_out_start = _SEEDS
 
     def scenes(self) -> list[Scene]:
         view = self.options.model_dump(include={"cameras", "size", "max_steps", "repeat"})
-        return [metaworld_scene(name, **view) for name in self.options.tasks]
+        scenes = [metaworld_scene(name, **view) for name in self.options.tasks]
+        if not self.options.blank_frames:
+            return scenes
+        black = np.zeros((self.options.size, self.options.size, 3), np.uint8)
+        cameras = [lambda env, observation: black] * len(self.options.cameras)
+        return [replace(scene, cameras=cameras) for scene in scenes]
 
     def picture(self, episode: Simulation) -> np.ndarray:
         return episode.env.photograph(["corner4"], 176, show_arm=True)[0]

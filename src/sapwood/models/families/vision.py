@@ -28,6 +28,11 @@ def remembers_offsets(model: Any) -> bool:
     return hasattr(model.base_model, "rope_deltas")
 
 
+def patches_per_token(model: Any) -> int:
+    """About how many of the tower's positions make one of the decoder's. Most families merge squares of four."""
+    return 1 if model.config.model_type == "openvla" else 4
+
+
 def response_token_type(model: Any) -> int:
     # PaliGemma's tokens of type 0 all see each other, which would show a response its own future.
     return int(model.config.model_type == "paligemma")
