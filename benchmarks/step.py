@@ -47,7 +47,7 @@ def run_sapwood(steps, precision, folder):
         checkpoint={"every": 0},
         policy={"precision": precision, "device": "cpu"},
     )
-    sampling = statistics.fmean(line["time/sample"] / line["time/step"] for line in run.metrics[1:])
+    sampling = statistics.fmean(line["time/collect"] / line["time/step"] for line in run.metrics[1:])
     return run.policy.precision, [line["time/step"] for line in run.metrics], f"{sampling:.0%}"
 
 
