@@ -24,19 +24,29 @@ class _Part(NamedTuple):
     name: str
     value: Tensor | nn.Module
 
+    @property
+    def layer(self) -> str:
+        return layer_of(self.name if isinstance(self.value, Tensor) else f"{self.name}.weight")
 
-def checkpoint_weights(model: Any, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
-    """Whole copies, with any adapter merged in and tied weights once. If the model is sharded, all ranks iterate."""
+
+def checkpoint_weights(model: Any, dtype: torch.dtype | None, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """Whole copies, with tied weights once, and any adapter merged in or else left out. All ranks must iterate."""
     with locked(model):
         parts = list(_parts(model))
     # A checkpoint may fuse or split a layer's tensors, so they are converted together.
-    for _, layer_parts in groupby(parts, key=_layer_of):
+    for _, layer_parts in groupby(parts, key=lambda part: part.layer):
         with locked(model), torch.no_grad():
-            layer = {name: x for part in layer_parts for name, x in _copies(model, part, dtype)}
+            layer = {name: x for part in layer_parts for name, x in _copies(model, part, dtype, merge)}
             if isinstance(model, PreTrainedModel):
                 layer = revert_weight_conversion(model, layer)
         for name in list(layer):
             yield name, layer.pop(name).contiguous()
+
+
+def layer_of(name: str) -> str:
+    """The numbered block that a weight lies in, or else its own module."""
+    numbered = _LAYER.match(name)
+    return numbered[0] if numbered else name.rpartition(".")[0]
 
 
 def is_untied_by_adapter(model: Any) -> bool:
@@ -72,19 +82,12 @@ def _parts(model: nn.Module) -> Iterator[_Part]:
     return walk(model, "")
 
 
-def _layer_of(part: _Part) -> str:
-    """The numbered block that it lies in, or else its own module."""
-    if numbered := _LAYER.match(part.name):
-        return numbered[0]
-    return part.name.rpartition(".")[0] if isinstance(part.value, Tensor) else part.name
-
-
-def _copies(model: nn.Module, part: _Part, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+def _copies(model: nn.Module, part: _Part, dtype: torch.dtype | None, merge: bool) -> Iterator[tuple[str, Tensor]]:
     if isinstance(part.value, Tensor):
         # A shard is cast before it is gathered, which halves what travels.
         yield part.name, whole(part.value.detach().to(_dtype_for(model, part.name, part.value, dtype), copy=True))
         return
-    for name, tensor in _merged(part.value).state_dict(prefix=f"{part.name}.").items():
+    for name, tensor in _unwrapped(part.value, merge).state_dict(prefix=f"{part.name}.").items():
         yield name, tensor.to(_dtype_for(model, name, tensor, dtype))
 
 
@@ -93,8 +96,8 @@ def _dtype_for(model: nn.Module, name: str, tensor: Tensor, asked: torch.dtype |
     return asked if asked and tensor.is_floating_point() and not must_stay_wide else tensor.dtype
 
 
-def _merged(wrapper: nn.Module) -> nn.Module:
-    """A plain copy of the module that peft has wrapped, with the adapter added in."""
+def _unwrapped(wrapper: nn.Module, merge: bool) -> nn.Module:
+    """A plain copy of the module that peft has wrapped."""
     # `deepcopy` takes these for the copies that it has made already. In half precision, adding the adapter's product
     # would round most of it away.
     copies = {
@@ -103,6 +106,7 @@ def _merged(wrapper: nn.Module) -> nn.Module:
     }
     own: Any = copy.deepcopy(wrapper, copies)
     if hasattr(type(own), "unload_and_optionally_merge_module"):
-        return own.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-    own.merge()
+        return own.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
+    if merge:
+        own.merge()
     return own.get_base_layer()

@@ -71,6 +71,24 @@ def count_features(model: Any, modality: str, media: Mapping[str, Tensor]) -> in
     return None
 
 
+def split_images(model: Any, media: Mapping[str, Tensor]) -> list[dict[str, Tensor]] | None:
+    """The media of each run of placeholders on its own, if the family's are known. A tile counts as an image."""
+    family, pixels = model.config.model_type, media.get("pixel_values")
+    if pixels is None:
+        return None
+    if family in _GRIDS:
+        grids = media["image_grid_thw"]
+        parts = pixels.split(grids.prod(-1).tolist())
+        return [{"pixel_values": part, "image_grid_thw": grid[None]} for part, grid in zip(parts, grids, strict=True)]
+    if family in _TILES:
+        masks = media.get("pixel_attention_mask", torch.ones_like(pixels[:, :, 0], dtype=torch.bool))
+        tiles = zip(pixels.split(1, dim=1), masks.split(1, dim=1), strict=True)
+        return [{"pixel_values": tile, "pixel_attention_mask": mask} for tile, mask in tiles if tile.any()]
+    if family == "llava" and count_features(model, "image", media) is not None:
+        return [{"pixel_values": image} for image in pixels.split(1)]
+    return None
+
+
 def _pixels(media: Mapping[str, Tensor], *leading: str) -> Tensor:
     pixels, axes = media["pixel_values"], [*leading, "channels", "height", "width"]
     if pixels.ndim != len(axes):

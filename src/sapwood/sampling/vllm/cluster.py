@@ -1,0 +1,226 @@
+"""The servers of a run: starting or finding them, and when they sleep, pause and take weights."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import torch
+
+from sapwood.distributed import all_gather, rank, together
+from sapwood.learner import Learner
+from sapwood.models.weights import is_untied_by_adapter
+from sapwood.sampling.vllm import checks, launch
+from sapwood.sampling.vllm.connection import Connection, ServerError
+from sapwood.sampling.vllm.dispatch import Dispatcher
+from sapwood.sampling.vllm.server import Server, on_first_rank, post_to_all
+from sapwood.sampling.vllm.settings import Settings
+from sapwood.sampling.vllm.streaming import BroadcastTransfer, IpcTransfer
+from sapwood.sampling.vllm.transfers import ADAPTER_NAME, AdapterTransfer, FolderTransfer, Transfer, sendable_rank
+
+
+class Cluster:
+    """Every rank makes one, and makes the same calls. All that it holds is released when `stack` closes.
+
+    Once it is made, the servers have the learner's weights, and have been seen to agree with it.
+    """
+
+    def __init__(self, settings: Settings, learner: Learner, stack: ExitStack) -> None:
+        self.learner, self._settings, self._stack = learner, settings, stack
+        self.is_asleep = False
+        #: Whether the last update failed midway.
+        self.has_failed = False
+        _check_policy(learner)
+        self._adapter_rank = sendable_rank(learner.policy.model) if settings.transfer in ("auto", "adapter") else 0
+        self._folder = on_first_rank(self._make_folder)
+        if settings.urls:
+            self._is_shared = settings.shared
+            self._find(settings.connections())
+            checks.check_models(self._servers, learner, self.awake)
+        else:
+            self._start()
+
+        self._transfer = self._choose_transfer()
+        stack.callback(self._transfer.close)
+        adapter = ADAPTER_NAME if isinstance(self._transfer, AdapterTransfer) else None
+        self.dispatcher = Dispatcher(self._servers, learner.policy.model, adapter)
+        stack.callback(self.dispatcher.close)
+        self.update_weights()
+        if adapter:
+            cure = "It takes only the adapter, so start it anew from the base model."
+        else:
+            cure = "It has the same weights, so look for a setting that differs, such as its rotary scaling."
+        checks.check_log_probs(self._servers, learner, self.awake, adapter, cure)
+
+    @property
+    def context(self) -> int:
+        return min(server.context for server in self._servers)
+
+    def update_weights(self) -> None:
+        self._transfer.send(self.learner, self._paused)
+        self.dispatcher.forget_prompts()
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """On shared devices, the servers take the learner's place for the block."""
+        if not self.is_asleep:
+            yield
+            return
+        with self.learner.offloaded():
+            all_gather(None)  # every rank has made room
+            try:
+                self._wake("weights", "kv_cache")
+                self.is_asleep = False
+                with together():
+                    yield
+            except BaseException:
+                with suppress(ServerError):  # a server that has died holds no memory either
+                    self._sleep()
+                raise
+            self._sleep()
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Responses that are under way wait, and then go on under the new weights.
+
+        Both sleeping and this pause drop all keys and values, so each token's log-prob is that of one set of weights.
+        """
+        try:
+            if self.is_asleep:
+                torch.cuda.empty_cache()
+                all_gather(None)
+                self._wake("weights")
+                yield
+            else:
+                post_to_all(self._servers, "/pause?mode=keep&clear_cache=true")
+                yield
+                post_to_all(self._servers, "/resume")
+        except BaseException as error:
+            self.has_failed = True
+            self.dispatcher.end_requests(error)  # the servers stay paused, so these would never end
+            raise
+        self.has_failed = False
+
+    def _sleep(self) -> None:
+        self.is_asleep = True
+        # At level 1 their weights wait on the host, as not every sampling follows an update.
+        post_to_all(self._servers, "/sleep?level=1")
+
+    def _wake(self, *parts: str) -> None:
+        for part in parts:
+            post_to_all(self._servers, f"/wake_up?tags={part}")
+
+    def _make_folder(self) -> Path:
+        parent = self._settings.folder
+        if parent is not None:
+            parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="sapwood-vllm-", dir=parent))
+        self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        if parent is not None:
+            folder.chmod(0o755)  # the server may run as another user
+        return folder
+
+    def _start(self) -> None:
+        settings, policy = self._settings, self.learner.policy
+        placement = launch.place(policy.device, settings.devices, settings.tensor_parallel)
+        settings.check_lag(placement.is_shared)
+        self._is_shared = placement.is_shared
+        program, model = on_first_rank(lambda: launch.find_program(settings.command)), self._folder / "model"
+        channel = None if settings.transfer == "folder" or self._adapter_rank else placement.channel
+        flags = launch.flags_for(policy, placement, channel, self._adapter_rank)
+        command = [program, "serve", str(model), *flags, *settings.args]
+        launch.write_model(policy, model)
+        launched: list[launch.Launched] = []
+
+        def start_all() -> list[str]:
+            for number, gpus in enumerate(placement.servers):
+                log = self._folder / f"server-{number}.log"
+                launched.append(launch.Launched(command, gpus, channel == "ipc", log, self._stack))
+            for one in launched:
+                one.wait_until_ready(settings.timeout)
+            for file in model.glob("*.safetensors"):
+                file.unlink()
+            return [one.url for one in launched]
+
+        # vLLM sizes its cache by the memory that it finds free.
+        with self.learner.offloaded() if self._is_shared else nullcontext():
+            all_gather(None)
+            urls = on_first_rank(start_all)
+            explanations = [one.explain for one in launched] or [str] * len(urls)
+            pairs = zip(urls, explanations, strict=True)
+            self._find([Connection(url, settings.timeout, settings.retries, explain) for url, explain in pairs])
+
+    def _find(self, connections: list[Connection]) -> None:
+        with together():
+            self._servers = [Server.read(connection) for connection in connections]
+            for server in self._servers:
+                self._check(server)
+        if self._is_shared:
+            self._sleep()
+        elif on_first_rank(lambda: any(each.get("/is_sleeping")["is_sleeping"] for each in connections)):
+            self._wake("weights", "kv_cache")  # as an earlier run may have left them
+            post_to_all(self._servers, "/resume")
+
+    def _check(self, server: Server) -> None:
+        if server.context < self._settings.context:
+            raise server.refusal(
+                f"has a context of {server.context} tokens, which is too short: prompts and responses need "
+                f"{self._settings.context}. Start it with a larger --max-model-len."
+            )
+        if self._is_shared and not server.can_sleep:
+            raise server.refusal("cannot give way to the learner. Start it with --enable-sleep-mode.")
+        if server.dtype != self._servers[0].dtype:
+            raise server.refusal(f"computes in {server.dtype}, and the first in {self._servers[0].dtype}.")
+        if not server.takes_seeds and rank() == 0:
+            logging.getLogger("sapwood").warning(
+                "The samples of the vLLM server at %s will not follow the seed. On a CPU, it takes seeds only with "
+                "--no-enable-chunked-prefill.",
+                server.connection.url,
+            )
+
+    def _choose_transfer(self) -> Transfer:
+        servers, asked, device = self._servers, self._settings.transfer, self.learner.policy.device
+        if all(0 < self._adapter_rank <= server.adapter_rank for server in servers):
+            return AdapterTransfer(servers, self._visible_folder())
+        if asked == "adapter":
+            raise ValueError(
+                "vLLM's `transfer` is 'adapter'. That needs plain LoRA on a text model's attention and MLP, and "
+                "servers with --enable-lora, a --max-lora-rank that fits, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+            )
+        channels = {server.channel for server in servers}
+        if asked != "folder" and len(channels) == 1:
+            on_gpu = device.type == "cuda"
+            if channels == {"gloo"} or (channels == {"nccl"} and on_gpu and not self._is_shared):
+                return BroadcastTransfer(servers, device)
+            if channels == {"ipc"} and on_gpu and self._is_shared:
+                return IpcTransfer(servers, device)
+        if asked == "stream":
+            raise ValueError(
+                "vLLM's `transfer` is 'stream'. That needs a learner on GPUs, and servers with the "
+                "--weight-transfer-config backend `nccl` on GPUs of their own, or `ipc` on the learner's."
+            )
+        return FolderTransfer(servers, self._visible_folder())
+
+    def _visible_folder(self) -> Path:
+        """A reload from a folder that it cannot see kills a server."""
+
+        def check() -> None:
+            for server in self._servers:
+                if self._settings.folder is None and not server.connection.is_on_this_machine():
+                    raise server.refusal("is on another machine. Set `folder` to a path that both machines share.")
+
+        on_first_rank(check)
+        return self._folder
+
+
+def _check_policy(learner: Learner) -> None:
+    policy = learner.policy
+    if policy.actions is not None:
+        raise ValueError("vLLM samples from language and vision-language models, and this is a robot policy.")
+    if is_untied_by_adapter(policy.model):
+        raise ValueError(
+            "The adapter changes the embedding or the head, which this model ties, and vLLM would keep them equal. "
+            "Leave both out of the adapter."
+        )

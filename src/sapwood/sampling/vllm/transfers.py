@@ -1,0 +1,142 @@
+"""Sending weights by way of a folder: the whole model, or only its adapter."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from sapwood.distributed import rank, together
+from sapwood.distributed.access import whole
+from sapwood.learner import Learner
+from sapwood.models.adapters import low_rank_parts
+from sapwood.models.weights import layer_of
+from sapwood.sampling.vllm.connection import ServerError
+from sapwood.sampling.vllm.server import Server, on_first_rank, post_to_all
+
+ADAPTER_NAME = "sapwood"
+# vLLM passes over an adapter on any module that it does not expect, without an error.
+_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|down|gate_up)_proj")
+
+#: Makes a block in which the servers compute nothing.
+Pause = Callable[[], AbstractContextManager[None]]
+
+
+class Transfer(Protocol):
+    def send(self, learner: Learner, pause: Pause) -> None:
+        """Every rank calls it. The servers' weights change only inside `pause()`."""
+
+    def close(self) -> None:
+        """Makes no collective call, and raises nothing if the servers have died."""
+
+
+def by_layer(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    for _, layer in groupby(weights, key=lambda named: layer_of(named[0])):
+        yield dict(layer)
+
+
+def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Every rank calls it, and the first writes a file for each layer."""
+    for number, layer in enumerate(by_layer(weights)):
+        with together():
+            if rank() == 0:
+                _write(layer, folder / f"model-{number:05}.safetensors")
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}, path, {"format": "pt"})
+        path.chmod(0o644)  # the server may run as another user
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Cannot write weights for vLLM to {path.parent}: {error}. Give it another `folder`.") from error
+
+
+def _remove(folder: Path) -> None:
+    if rank() == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class FolderTransfer:
+    """It needs no flag on the servers, but they must see `folder` under the same path."""
+
+    def __init__(self, servers: Sequence[Server], folder: Path) -> None:
+        self._servers, self._folder = servers, folder / "weights"
+
+    def send(self, learner: Learner, pause: Pause) -> None:
+        try:
+            write_weights(learner.weights(self._servers[0].dtype), self._folder)
+            call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+            with pause():
+                post_to_all(self._servers, "/collective_rpc", call)
+        finally:
+            _remove(self._folder)
+
+    def close(self) -> None:
+        pass
+
+
+def sendable_rank(model: nn.Module) -> int:
+    """The rank of its adapter, if vLLM could apply that and nothing else learns. Otherwise 0."""
+    factors = _factors(model)
+    own = {id(layer.weight) for down, up, _ in factors.values() for layer in (down, up)}
+    has_others = any(
+        id(weight) not in own and (weight.requires_grad or "lora_" in name) for name, weight in model.named_parameters()
+    )
+    if has_others or not all(map(_ADAPTABLE.fullmatch, factors)):
+        return 0
+    return max((down.out_features for down, _, _ in factors.values()), default=0)
+
+
+def _factors(model: nn.Module) -> dict[str, tuple[nn.Linear, nn.Linear, float]]:
+    return {name: parts for name, module in model.named_modules() for parts in low_rank_parts(module)[1]}
+
+
+class AdapterTransfer:
+    """The servers keep their base model, and load the adapter from `folder` under `ADAPTER_NAME`."""
+
+    def __init__(self, servers: Sequence[Server], folder: Path) -> None:
+        self._servers, self._folder = servers, folder
+        self._version = 0
+
+    def send(self, learner: Learner, pause: Pause) -> None:
+        # A server may read the adapter that it has again at any time, so each version gets a folder of its own.
+        self._version += 1
+        earlier, folder = (self._folder / f"adapter-{version}" for version in (self._version - 1, self._version))
+        with learner.policy.locked():
+            tensors, config = _adapter_files(learner.policy.model)
+
+        def write() -> None:
+            _write(tensors, folder / "adapter_model.safetensors")
+            (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+
+        on_first_rank(write)
+        with pause():
+            body = {"lora_name": ADAPTER_NAME, "lora_path": str(folder), "load_inplace": True}
+            post_to_all(self._servers, "/v1/load_lora_adapter", body)
+        _remove(earlier)
+
+    def close(self) -> None:
+        for server in self._servers if rank() == 0 else ():
+            with suppress(ServerError):
+                server.connection.hurried().post("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+
+
+@torch.no_grad()
+def _adapter_files(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """In peft's format. Each layer's scale goes into its second factor, so that vLLM need know no rule for it."""
+    factors, tensors = _factors(model), {}
+    for name, (down, up, scale) in factors.items():
+        tensors[f"base_model.model.{name}.lora_A.weight"] = whole(down.weight)
+        tensors[f"base_model.model.{name}.lora_B.weight"] = whole(up.weight) * scale
+    largest_rank = sendable_rank(model)
+    targets = sorted({name.rpartition(".")[2] for name in factors})
+    return tensors, {"peft_type": "LORA", "r": largest_rank, "lora_alpha": largest_rank, "target_modules": targets}

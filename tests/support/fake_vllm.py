@@ -1,0 +1,236 @@
+"""A small server with vLLM's routes and its traps, on loopback. tests/engines tries the real one.
+
+Its prefix cache keeps the old weights until it is cleared. Generation settings fill what a request leaves out. Sample
+i has the seed + i. An aborted response is a success.
+
+    python -m tests.support.fake_vllm serve MODEL --port PORT [--enable-lora]
+"""
+
+import argparse
+import copy
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+GENERATE = "/inference/v1/generate"
+_MODEL_CONFIG = {
+    "dtype": "torch.float32",
+    "max_model_len": 256,
+    "max_logprobs": 64,
+    "logprobs_mode": "processed_logprobs",
+    "skip_tokenizer_init": True,
+    "enable_sleep_mode": True,
+}
+
+
+class Refusal(Exception):
+    """Its argument is the status of the answer. None closes the connection without one."""
+
+
+class FakeVLLM:
+    """`model_config` overrides what it says of itself. `calls` lists each route and body that it has got."""
+
+    def __init__(self, folder, *, port=0, channel=None, lora=False, tokens_route=True, **model_config):
+        self.model = AutoModelForCausalLM.from_pretrained(folder)
+        self.info = {
+            "vllm_config": {
+                "model_config": _MODEL_CONFIG | {"model": str(folder), "served_model_name": "fake"} | model_config,
+                "lora_config": {"max_lora_rank": 8, "target_modules": None} if lora else None,
+                "weight_transfer_config": channel and {"backend": channel},
+                "scheduler_config": {"max_num_seqs": 4, "enable_chunked_prefill": True},
+                "device_config": {"device": "cuda"},
+            },
+            "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True},
+        }
+        self.calls = []
+        #: Called with each route before it is served, and with "token" before each token. It may raise or wait.
+        self.hook = lambda event: None
+        self.finish_reason = None
+        self._tokens_route, self._adapters, self._cache = tokens_route, {}, {}
+        self._state, self._is_paused, self._asleep = threading.Condition(), False, set()
+        self._http = ThreadingHTTPServer(("127.0.0.1", port), _handler(self))
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.die()
+
+    def die(self):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def bodies(self, route):
+        return [body for called, body in self.calls if called == route and body]
+
+    def serve(self, route, query, body):
+        self.calls.append((route, body))
+        self.hook(route)
+        if route == GENERATE:
+            if not self._tokens_route or not body:
+                raise Refusal(400 if self._tokens_route else 403)
+            return self._generate(body["token_ids"], body["model"], body["sampling_params"], _tokens_choice)
+        if route == "/v1/completions":
+            return self._generate(body["prompt"], body["model"], body, _completions_choice)
+        with self._state:
+            self._state.notify_all()
+            return self._control(route, query, body)
+
+    def _control(self, route, query, body):
+        match route:
+            case "/server_info":
+                return self.info
+            case "/get_world_size":
+                return {"world_size": 1}
+            case "/is_sleeping":
+                return {"is_sleeping": self._is_paused or bool(self._asleep)}
+            case "/pause":
+                assert query["mode"] == "keep"
+                self._is_paused = True
+                self._cache.clear()
+            case "/resume":
+                self._is_paused = False
+            case "/sleep":
+                self._asleep = {"weights", "kv_cache"}
+                self._cache.clear()
+            case "/wake_up":
+                self._asleep.discard(query["tags"])
+            case "/collective_rpc":
+                for file in Path(body["kwargs"]["weights_path"]).glob("*.safetensors"):
+                    self._load(load_file(file))
+            case "/init_weight_transfer_engine":
+                info = body["init_info"]
+                store = dist.TCPStore(info["master_address"], info["master_port"], info["world_size"])
+                self._group = dist.ProcessGroupGloo(store, info["rank_offset"], info["world_size"])
+            case "/update_weights":
+                self._receive(**body["update_info"])
+            case "/v1/load_lora_adapter":
+                self._adapters[body["lora_name"]] = self._adapted(Path(body["lora_path"]))
+            case "/v1/unload_lora_adapter":
+                del self._adapters[body["lora_name"]]
+            case "/health" | "/start_weight_update" | "/finish_weight_update" | "/shutdown_weight_transfer_engine":
+                pass
+            case _:
+                raise Refusal(404)
+        return {}
+
+    def _receive(self, names, dtype_names, shapes):
+        for name, dtype, shape in zip(names, dtype_names, shapes, strict=True):
+            weight = torch.empty(shape, dtype=getattr(torch, dtype))
+            self._group.broadcast(weight, 0).wait()
+            self._load({name: weight})
+
+    def _load(self, weights):
+        assert "weights" not in self._asleep
+        self.model = copy.deepcopy(self.model)  # the cache keeps the old one
+        assert not self.model.load_state_dict(weights, strict=False).unexpected_keys
+
+    def _adapted(self, folder):
+        config = json.loads((folder / "adapter_config.json").read_text())
+        factors, model = load_file(folder / "adapter_model.safetensors"), copy.deepcopy(self.model)
+        for name, weight in model.named_parameters():
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            if f"{stem}.lora_A.weight" in factors:
+                product = factors[f"{stem}.lora_B.weight"] @ factors[f"{stem}.lora_A.weight"]
+                weight.data += config["lora_alpha"] / config["r"] * product
+        return model
+
+    def _generate(self, prompt, adapter, asked, as_choice):
+        defaults = {name: getattr(self.model.generation_config, name) for name in ("top_k", "temperature")}
+        settings = defaults | {"top_p": 1.0} | asked
+        if settings["n"] > 4 or max(prompt) >= self.model.config.vocab_size:
+            raise Refusal(400)
+        choices = []
+        for index in range(settings["n"]):
+            generator = torch.Generator().manual_seed((settings["seed"] or 0) + index)
+            tokens, tops, reason = [], [], "length"
+            while len(tokens) < settings["max_tokens"] and reason == "length":
+                log_probs = _processed(self._logits(prompt, tokens, adapter), settings)
+                tokens.append(int(torch.multinomial(log_probs.exp(), 1, generator=generator)))
+                shown = [tokens[-1], *log_probs.topk(settings["logprobs"]).indices.tolist()]
+                tops.append({token: max(float(log_probs[token]), -9999.0) for token in shown})
+                reason = "stop" if tokens[-1] in settings["stop_token_ids"] else "length"
+            choice = {"index": index, "token_ids": tokens, "finish_reason": self.finish_reason or reason}
+            choices.append(choice | {"logprobs": as_choice(tokens, tops)})
+        return {"choices": choices[::-1]}
+
+    def _logits(self, prompt, tokens, adapter):
+        self.hook("token")
+        with self._state, torch.no_grad():
+            assert not self._asleep
+            self._state.wait_for(lambda: not self._is_paused)
+            model = self._cache.setdefault(tuple(prompt), self._adapters[adapter] if adapter else self.model)
+            return model(torch.tensor([prompt + tokens])).logits[0, -1]
+
+
+def _processed(logits, settings):
+    top_k = settings["top_k"] if settings["temperature"] else 1
+    logits = logits / (settings["temperature"] or 1)
+    if top_k:
+        logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
+    probs, ids = logits.softmax(-1).sort()
+    logits[ids[probs.cumsum(-1) <= 1 - settings["top_p"]]] = -torch.inf
+    return logits.log_softmax(-1)
+
+
+def _tokens_choice(tokens, tops):
+    def entry(token, top):
+        listed = [{"token_id": one, "logprob": value} for one, value in top.items()]
+        return {"token_id": token, "logprob": top[token], "top_logprobs": listed}
+
+    return {"content": list(map(entry, tokens, tops))}
+
+
+def _completions_choice(tokens, tops):
+    return {
+        "token_logprobs": [top[token] for token, top in zip(tokens, tops, strict=True)],
+        "top_logprobs": [{f"token_id:{one}": value for one, value in top.items()} for top in tops],
+    }
+
+
+def _handler(fake):
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            address, content = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            try:
+                status, result = (
+                    200,
+                    fake.serve(address.path, dict(parse_qsl(address.query)), json.loads(content or "0")),
+                )
+            except Refusal as refusal:
+                status, result = refusal.args[0], {"error": "The fake refuses."}
+            if status is not None:
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(json.dumps(result).encode())
+
+        do_GET = do_POST = answer
+
+        def log_message(self, *arguments):
+            pass
+
+    return Handler
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("verb")
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--enable-lora", action="store_true")
+    given, _ = parser.parse_known_args()
+    # transformers reads several files only by way of an index, and vLLM needs none.
+    files = {name: file.name for file in given.model.glob("*.safetensors") for name in load_file(file)}
+    (given.model / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    FakeVLLM(given.model, port=given.port, lora=given.enable_lora)
+    threading.Event().wait()
