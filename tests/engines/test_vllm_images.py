@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -43,11 +44,16 @@ QWEN_TOKENS = {IMAGE: "<|image_pad|>", START: "<|vision_start|>", VIDEO: "<|vide
 def save_model(family, folder):
     settings = copy.deepcopy(CONFIGS[family])
     settings["text_config"] |= {"head_dim": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    settings["vision_config"] |= {"hidden_act": "gelu"}  # CLIP's own has no CPU form in this wheel
     is_qwen = family.startswith("qwen")
     if is_qwen:
         settings["text_config"]["rope_parameters"]["mrope_section"] = [8, 4, 4]
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **settings)).save_pretrained(folder)
+    # A new model lacks a part of the names that published checkpoints have, and that vLLM expects.
+    file = folder / "model.safetensors"
+    weights = {name.replace("vision_tower.", "vision_tower.vision_model."): x for name, x in load_file(file).items()}
+    save_file({name: weight.clone() for name, weight in weights.items()}, file, {"format": "pt"})
 
     special = QWEN_TOKENS if is_qwen else SPECIAL_TOKENS
     core = Tokenizer(models.WordLevel({special.get(n, f"t{n}"): n for n in range(VOCABULARY)}, "t0"))
@@ -64,7 +70,7 @@ def save_model(family, folder):
 def test_log_probs_with_images_follow_the_learner(family, tmp_path):
     learner = learner_of(save_model(family, tmp_path))
     # The last two differ only in their pixels.
-    given = [([1, 2], 0), ([], 0), ([2], 1), ([2], 2)]
+    given = [([2, 2] if family == "idefics3" else [1, 2], 0), ([], 0), ([2], 1), ([2], 2)]
     prompts, media = zip(*(image_prompt(family, *one, after=[7, 8] * 70) for one in given), strict=True)
     with serving(tmp_path, *FOR_RL, "--enable-scale-out", "--skip-mm-profiling") as url, VLLM(url) as sampler:
         for _ in range(2):

@@ -22,7 +22,7 @@ def pixels_of(item):
 
 @pytest.mark.parametrize("family", ["llava", "idefics3", "qwen2_5_vl"])
 def test_each_image_travels_exactly_with_its_own_placeholders(family):
-    prompt, media = image_prompt(family, [1, 2], seed=0)
+    prompt, media = image_prompt(family, [2, 2] if family == "idefics3" else [1, 2], seed=0)
     features = features_of(family, prompt, media)
     runs = [range(run["offset"], run["offset"] + run["length"]) for run in features["mm_placeholders"]["image"]]
     assert len(runs) == len(set(features["mm_hashes"]["image"])) == 2
@@ -34,6 +34,8 @@ def test_each_image_travels_exactly_with_its_own_placeholders(family):
 def test_what_vllm_would_read_otherwise_is_refused():
     with pytest.raises(ValueError, match="cannot send this gemma3 model's pixel_values"):
         features_of("gemma3", *image_prompt("gemma3", [1], seed=0))
+    with pytest.raises(ValueError, match="hides part of a tile"):
+        features_of("idefics3", *image_prompt("idefics3", [1], seed=0))
     prompt, media = image_prompt("llava", [1], seed=0)
     with pytest.raises(ValueError, match="next to each other"):
         features_of("llava", [*prompt[:5], 3, *prompt[5:]], media)

@@ -147,7 +147,7 @@ class FakeVLLM:
     def _generate(self, prompt, adapter, asked, as_choice):
         defaults = {name: getattr(self.model.generation_config, name) for name in ("top_k", "temperature")}
         settings = defaults | {"top_p": 1.0} | asked
-        if settings["n"] > 4 or max(prompt) >= self.model.config.vocab_size:
+        if settings["n"] > (4 if settings["temperature"] else 1) or max(prompt) >= self.model.config.vocab_size:
             raise Refusal(400)
         choices = []
         for index in range(settings["n"]):

@@ -77,8 +77,11 @@ class Generation:
     vocabulary: int
 
     def run(self, cancellation: Cancellation) -> list[dict[str, Any]]:
-        responses = self._ask(self.rows, [], cancellation)
-        return [self._finished(*pair, cancellation) for pair in zip(self.rows, responses, strict=True)]
+        # Greedy samples are all alike, and vLLM refuses to make several.
+        rows = self.rows if self.request.distribution.temperature else self.rows[:1]
+        responses = self._ask(rows, [], cancellation)
+        finished = [self._finished(*pair, cancellation) for pair in zip(rows, responses, strict=True)]
+        return finished * (len(self.rows) // len(rows))
 
     def _finished(self, row: int, sampled: _Sampled, cancellation: Cancellation) -> dict[str, Any]:
         """The request's own `stops` decide where a response ends. The server may stop sooner or later."""

@@ -32,6 +32,8 @@ def image_features(
             f"sapwood cannot send this {model.config.model_type} model's {', '.join(contents)} to vLLM. Use the "
             "built-in sampler"
         )
+    if not all(image["pixel_attention_mask"].all() for image in images if "pixel_attention_mask" in image):
+        raise ValueError("`pixel_attention_mask` hides part of a tile, and vLLM computes such a tile differently")
     return {
         "mm_hashes": {"image": [media_digest(image) for image in images]},
         "mm_placeholders": {"image": list(_runs(model, prompt, images))},
