@@ -65,14 +65,18 @@ def verify(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, ...")] = "auto",
     revision: Annotated[str | None, typer.Option(help="The model's revision on the hub.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    decoding: Annotated[str | None, typer.Option(help="For an OpenVLA checkpoint: parallel or autoregressive.")] = None,
 ) -> None:
     """Check a model's fast path against the plain computation."""
     with _plain_errors():
         import sapwood as sw
         from sapwood.config.project import Project
+        from sapwood.policies.actions import OPENVLA_FIRST_ID
 
         source = Project(Path()).local_or_hub(model, "MODEL")
         settings: dict[str, Any] = {"precision": precision, "layout": layout, "device": device, "revision": revision}
+        if decoding is not None:
+            settings["actions"] = sw.ActionTokens(OPENVLA_FIRST_ID, decoding=decoding)
         report = sw.verify(sw.load_policy(source, trust_remote_code=trust_remote_code, **settings))
     typer.echo(str(report))
     raise typer.Exit(0 if report.ok else 1)

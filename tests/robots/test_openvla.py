@@ -29,6 +29,7 @@ from tests.support.openvla import (
 )
 from tests.support.ranks import on_ranks
 from tests.support.robots import DECODINGS, LOSS, as_rollouts
+from tests.support.trainer import command
 
 each_decoding = pytest.mark.parametrize("decoding", DECODINGS)
 unchanged = cache(openvla)
@@ -181,6 +182,11 @@ LORA = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False
 def test_verify(decoding, keywords):
     report = sw.verify(openvla(decoding, **keywords))
     assert report.ok and report.rows_with_media == report.rows > 0 and report.gradient_error is not None, str(report)
+
+
+def test_verify_from_the_command_line():
+    result = command("verify", CHECKPOINT, "--decoding", "parallel", "--precision", "fp32")
+    assert result.exit_code == 0 and "packed" in result.output
 
 
 @each_decoding

@@ -1,6 +1,7 @@
 """Reading and writing OpenVLA's checkpoints."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -11,7 +12,19 @@ from safetensors.torch import load_file, save_file
 import sapwood as sw
 from sapwood.robots.openvla.configuration import model_config
 from sapwood.robots.openvla.model import OpenVLA, OpenVLAConfig
-from tests.support.openvla import CHECKPOINT, FIRST_ID, FOLDER, openvla, pixels, prompt, stored_weights, with_tokenizer
+from tests.support.openvla import (
+    CHECKPOINT,
+    FIRST_ID,
+    FOLDER,
+    frames,
+    openvla,
+    pixels,
+    prompt,
+    stored_weights,
+    their_batch,
+    with_tokenizer,
+)
+from tests.support.ranks import on_ranks
 
 STATE_FILE = "proprio_projector--0_checkpoint.pt"
 ROBOTWIN = {"statistics": "lift_pot", "bounds": "extremes", "chunk": 2, "state_dim": 14}
@@ -85,6 +98,32 @@ def test_an_adapter_is_exported_alone_or_merged(tmp_path, merge):
     trained(policy).export(tmp_path / "out", merge=merge)
     assert set(stored_weights(tmp_path / "out")) >= set(stored_weights() if merge else ())
     assert_reopens(tmp_path / "out", policy)
+
+
+def train_and_export(source, out):
+    policy = openvla("parallel", source, settings=ROBOTWIN)
+    read_as = policy.model.get_decoder().layers[0].mlp.up_proj.weight.dtype
+    learner = trained(policy)
+    learner.export(out)
+    return read_as, list(learner.score(one_row(policy)).log_probs)
+
+
+def test_two_ranks_leave_the_layers_in_their_files_until_they_are_sharded_and_export_them_whole(tmp_path):
+    (read_as, want), _ = on_ranks(2, train_and_export, CHECKPOINT, tmp_path / "out")
+    again = sw.load_policy(tmp_path / "out", precision="fp32")
+    assert read_as == torch.bfloat16
+    torch.testing.assert_close(list(sw.Learner(again).score(one_row(again)).log_probs), want, rtol=0, atol=1e-4)
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with_tokenizer(tmp_path / "openvla-oft-libero10")
+    names = {"frame": frames(0)[0], "data": their_batch("parallel")}
+    manual = (FOLDER.parents[2] / "docs" / "openvla.md").read_text(encoding="utf-8")
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, names)
+    assert names["chunk"].shape == (8, 7) and names["metrics"]["grad_norm"] > 0
+    assert sw.load_policy("reinforced").actions == names["policy"].actions
 
 
 def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path, monkeypatch):

@@ -282,3 +282,9 @@ def test_an_export_loads_back(backbone, decoding, tmp_path):
         policy = sw.load_policy(tmp_path / "model", precision="fp32")
     assert policy.actions == sw.ActionTokens.load(tmp_path / "model") == learner.policy.actions
     torch.testing.assert_close(sw.Learner(policy).score(batch).log_probs, learner.score(batch).log_probs)
+
+
+@pytest.mark.parametrize(("family", "decoding"), [("qwen3_vl", "parallel"), ("smolvlm", "autoregressive")])
+def test_verify_takes_a_transformers_robot(family, decoding):
+    report = sw.verify(robot(family, decoding))
+    assert report.ok and report.rows_with_media, str(report)

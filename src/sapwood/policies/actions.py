@@ -16,6 +16,7 @@ from sapwood.rollouts.columns import as_array
 from sapwood.rollouts.trajectories import check_decoding
 
 ACTIONS_FILE, _VERSION = "actions.json", 1
+OPENVLA_FIRST_ID = 31744
 _EPSILON = 1e-8  # OpenVLA's, so that a dimension that never moves does not divide by zero
 
 
@@ -106,7 +107,7 @@ class ActionTokens:
         statistics: Mapping[str, Any],
         *,
         bounds: str = "percentiles",
-        first_id: int = 31744,
+        first_id: int = OPENVLA_FIRST_ID,
         state: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> ActionTokens:

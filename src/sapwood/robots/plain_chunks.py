@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sapwood.models.swaps import swapping
+
 
 class PlainChunks:
     """Stands in for a causal model before `sapwood.reference`, for rows with images and responses of `length` tokens.
@@ -51,8 +53,10 @@ class PlainChunks:
 
         if "image_grid_thw" in inputs:  # such a model places an image's tokens by their type
             inputs["mm_token_type_ids"] = (ids == self.config.image_token_id).long()
-        with self._model.get_input_embeddings().register_forward_hook(replace_embeddings):
-            output = self._model(input_ids=ids, is_causal=False, **inputs)
+        with swapping(self._model) as swaps:
+            swaps.set(self.config.get_text_config(), "is_causal", False)
+            swaps.hook(self._model.get_input_embeddings().register_forward_hook(replace_embeddings))
+            output = self._model(input_ids=ids, **inputs)
         first, last = self._action_ids.start, self._action_ids.stop
         before_stop = output.logits[:, -input_ids.shape[1] - 1 : -1]
         output.logits = nn.functional.pad(before_stop[..., first:last], (first, 0), value=-torch.inf)

@@ -7,10 +7,10 @@ from pydantic import Field, model_validator
 from sapwood.config.schema import Count, Whole
 from sapwood.loading import load_policy
 from sapwood.policies import Policy
-from sapwood.policies.actions import ActionTokens
+from sapwood.policies.actions import OPENVLA_FIRST_ID, ActionTokens
 from sapwood.robots.libero import ACTION_DIM, STARTS, STATE_DIM, libero_scenes
 from sapwood.robots.scenes import Scene
-from sapwood.tasks.robots import OPENVLA_FIRST_ID, CountOrStarts, RobotOptions, RobotTask, Starts
+from sapwood.tasks.robots import CountOrStarts, RobotOptions, RobotTask, Starts
 
 
 class Libero(RobotTask):

@@ -18,7 +18,7 @@ from sapwood.distributed import rank, together
 from sapwood.learner import Learner
 from sapwood.loading import load_policy
 from sapwood.policies import Policy
-from sapwood.policies.actions import ActionTokens
+from sapwood.policies.actions import OPENVLA_FIRST_ID, ActionTokens
 from sapwood.robots.collector import Collector
 from sapwood.robots.film import film, stack
 from sapwood.robots.meta_world import metaworld_scene
@@ -30,7 +30,6 @@ from sapwood.tasks.base import Draw, Outcome, Task
 _SEEDS = 2**32  # `np.random.seed` takes no more
 _MOST_HELD_OUT = 2**20
 _EXPERT_TRIES = 10
-OPENVLA_FIRST_ID = 31744
 
 
 def _check_starts(starts: Any) -> list[int]:

@@ -178,5 +178,6 @@ def _exported_actions(source: Source) -> ActionTokens:
     raise ValueError(
         f"{source.name} is an OpenVLA checkpoint, which does not record how it decodes. Pass `actions`: for OpenVLA, "
         "`ActionTokens(31744, decoding='autoregressive')`, and for OpenVLA-OFT, `ActionTokens(31744, chunk=...)`. "
-        "In a run's configuration, set `task.statistics`, `task.decoding` and `task.chunk`."
+        "In a run's configuration, set `task.statistics`, `task.decoding` and `task.chunk`. "
+        "`sapwood verify` takes `--decoding`."
     )
