@@ -1,6 +1,7 @@
 """The parts of CUDA's torch that device.cpp does not supply. Only the stand-in's own processes install them."""
 
 import ctypes
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ def install():
     _patch_memory()
     _add_kernels()
     _use_gloo_for_nccl()
+    sys.modules["bitsandbytes"] = None  # peft imports it if it is installed, and it then needs the real CUDA
 
 
 class Stream(torch.Stream):

@@ -143,3 +143,16 @@ def test_queries_beyond_2_to_the_31_elements(device, cuda):
     together = range_attention(query, key, value, tree_mask([(64, None)] * rows), scale=0.09)
     alone = range_attention(query[-64:], key[-64:], value[-64:], tree_mask([(64, None)]), scale=0.09)
     assert torch.equal(together[-64:], alone)
+
+
+@pytest.mark.parametrize("spoilt", ["key", "value"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter computes with NumPy
+def test_a_nan_reaches_only_the_queries_that_see_it(device, spoilt):
+    mask = tree_mask([(10, None), (7, 0), (20, 0), (9, None)])
+    inputs = {name: x.to(device) for name, x in draw(mask, torch.float32)[0].items()}
+    attend = partial(tiled_attention, mask=mask, dtype=torch.float32, tiles=SMALL, scale=0.3)
+    want = attend(**inputs).cpu()
+    inputs[spoilt][12, :, 3] = torch.nan
+    got, sees = attend(**inputs).cpu(), visible(mask, None)[:, 12]
+    assert sees.sum() == 5 and got[sees].isnan().all()
+    assert torch.equal(got[~sees], want[~sees])

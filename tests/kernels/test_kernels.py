@@ -240,3 +240,16 @@ def test_the_kernels_are_right_with_narrower_vectors(flag, monkeypatch, tmp_path
         want = torch.cat([row["log_probs"] for row in sw.reference.score(model, drawn)])
         assert drawn.flat("rollout_log_probs") == pytest.approx(want.tolist(), abs=tolerance)
     assert dispatch.verdicts and not dispatch.failed_checks()
+
+
+@pytest.mark.parametrize("kernel", [portable_attention, pytest.param(cpu_attention, marks=needs_compiler)])
+@pytest.mark.parametrize("spoilt", [1, 2], ids=["key", "value"])
+@pytest.mark.parametrize("number", [math.nan, math.inf])
+def test_what_is_not_finite_reaches_only_the_queries_that_see_it(kernel, spoilt, number):
+    mask, settings = random_mask(0, "tree"), AttentionSettings(0.3)
+    inputs, places = list(torch.rand(3, len(mask.end), 2, 8)), np.arange(len(mask.end))
+    want, key = kernel(*inputs, mask, settings), len(places) // 2
+    inputs[spoilt][key, :, 3] = number
+    got, sees = kernel(*inputs, mask, settings), (mask.start[key] <= places) & (places < mask.end[key])
+    assert sees.any() and not got[sees].isfinite().any()
+    torch.testing.assert_close(got[~sees], want[~sees])

@@ -62,8 +62,8 @@ def test_a_tree_that_fits_computes_each_node_at_most_once(rows):
     assert metrics["tokens/scored"] == sum(sum(row["mask"]) for row in rows)
 
 
-@pytest.mark.parametrize("max_tokens", [20, 130, 170])
-def test_a_prefix_shared_by_several_passes_is_computed_once(max_tokens):
+@pytest.mark.parametrize(("max_tokens", "again"), [(20, 100 + 3 * 20 + 12 * 4), (130, 100), (170, 0)])
+def test_a_prefix_shared_by_several_passes_is_computed_once_if_it_fits(max_tokens, again):
     system = torch.randint(37, (100,), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [
         {"prompt": system + [group] * 20, "response": [member] * 25, "advantages": member - 1.5}
@@ -72,7 +72,7 @@ def test_a_prefix_shared_by_several_passes_is_computed_once(max_tokens):
     ]
     learner = tiny_learner(max_tokens=max_tokens, value_head=True)
     metrics = assert_matches_reference(learner, sw.Rollouts.from_rows(rows), sw.losses.SFT())
-    assert metrics["tokens/computed"] == 100 + 3 * 20 + 12 * 24
+    assert metrics["tokens/computed"] == 100 + 3 * 20 + 12 * 24 + again
 
 
 @pytest.mark.parametrize("max_tokens", [30, 4096])

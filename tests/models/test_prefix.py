@@ -27,11 +27,14 @@ def test_nested_prefixes_keep_only_their_own_tokens_and_add_gradients_in_fp32():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_deeply_nested_holds_compute_each_token_once(checkpointing):
+@pytest.mark.parametrize(("max_tokens", "again"), [(15, 50), (64, 0)])
+def test_deeply_nested_holds_compute_again_only_what_does_not_fit(checkpointing, max_tokens, again):
     rows = [{"prompt": [1] * (20 + turn), "response": [2] * 12} for turn in range(0, 36, 3)]
     policy = sw.load_policy(tiny_model("llama"), precision="fp32", activation_checkpointing=checkpointing)
-    learner, batch = sw.Learner(policy, max_tokens=16), sw.Rollouts.from_rows(rows)
+    learner, batch = sw.Learner(policy, max_tokens=max_tokens), sw.Rollouts.from_rows(rows)
     assert_matches_reference(learner, batch, sw.losses.SFT())
+    assert learner.tokens_by_rank.sum() == 20 + 33 + 12 * 11 + again
+    learner.score(batch)
     assert learner.tokens_by_rank.sum() == 20 + 33 + 12 * 11
 
 

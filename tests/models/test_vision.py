@@ -80,12 +80,13 @@ def test_a_held_prefix_may_end_between_images(family):
     assert_matches_reference(sw.Learner(policy_of(family), max_tokens=8), sw.Rollouts.from_rows(rows), LOSS)
 
 
-def test_a_held_prefix_may_end_among_placeholders():
+@pytest.mark.parametrize(("max_tokens", "again"), [(24, 0), (8, 20)])
+def test_a_held_prefix_may_end_among_placeholders(max_tokens, again):
     prompt, media = image_prompt("llava", [1], 0)
     rows = [{"prompt": ids, "response": [3, 4], "media": media} for ids in (prompt, [*prompt[:9], 6, *prompt[9:]])]
-    learner = sw.Learner(policy_of("llava"), max_tokens=8)
+    learner = sw.Learner(policy_of("llava"), max_tokens=max_tokens)
     metrics = assert_matches_reference(learner, sw.Rollouts.from_rows(rows), sw.losses.SFT())
-    assert metrics["tokens/computed"] == 2 * len(prompt) + 3 - 9
+    assert metrics["tokens/computed"] == 2 * len(prompt) + 3 - 9 + again
 
 
 @pytest.mark.parametrize(("family", "layout"), [*((family, "auto") for family in CONFIGS), ("qwen3_vl", "rows")])

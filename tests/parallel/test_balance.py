@@ -1,7 +1,5 @@
 """Dealing rows to ranks, and heads to a ranks_per_pass. No process but this one."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 import sapwood as sw
 from sapwood.distributed.media import MEDIA_NAME
 from sapwood.learner.balance import deal_rows
-from sapwood.learner.schedule import Node, aligned, largest_first
+from sapwood.learner.schedule import Action, Kind, actions, aligned
 from sapwood.parallel.sequence import deal_heads
 from sapwood.plan import plan_passes
 from tests.support.models import forests
@@ -66,20 +64,26 @@ def test_rows_with_equal_images_stay_together():
     assert sorted(part.tolist() for part in dealt(rows, 2)[0]) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
-@given(st.lists(forests, min_size=1, max_size=4), st.sampled_from([1, 5, 16]))
-def test_all_ranks_get_one_shape_and_each_pass_stays_under_its_own_prefix(shares, max_tokens):
-    def placed(nodes, prefix=None):
-        for node in nodes:
-            yield from ((id(work), prefix) for work in [node.work] if work)
-            yield from placed(node.children, id(node.work) if node.work else prefix)
-
+@given(st.lists(forests, min_size=1, max_size=4), st.sampled_from([1, 5, 16, 40]), st.booleans())
+def test_all_ranks_go_through_the_layers_alike_and_each_keeps_its_own_order(shares, max_tokens, has_gradient):
     batches = map(sw.Rollouts.from_rows, shares)
     plans = [plan_passes(x, np.flatnonzero(x.scored_counts), "tree", max_tokens, hold=True) for x in batches]
-    ranks = [largest_first(map(Node.of, passes)) for passes in plans]
-    ordered = [aligned(ranks, own) for own in range(len(ranks))]
-    for given_nodes, nodes in zip(ranks, ordered, strict=True):
-        assert [node.shape() for node in nodes] == [node.shape() for node in ordered[0]]
-        assert Counter(placed(nodes)) == Counter(placed(given_nodes))
+    ranks = [list(actions(passes, has_gradient, largest_first=True)) for passes in plans]
+    kinds = [[action.kind for action in own] for own in ranks]
+    shapes = set()
+    for rank, own in enumerate(ranks):
+        padded = aligned(own, kinds, rank)
+        assert [action for action in padded if action.work] == own
+        shapes.add(tuple(kind for kind, _ in padded if kind not in (Kind.HEAD, Kind.DROP)))
+        kept_padding = np.cumsum([0, *((kind is Kind.KEEP) - (kind is Kind.RELEASE) for kind, x in padded if not x)])
+        assert kept_padding.min() == kept_padding[-1] == 0
+    assert len(shapes) == 1
+
+
+def test_a_rank_with_nothing_to_hold_gets_on_with_its_passes_meanwhile():
+    holding, plain = [Kind.KEEP, Kind.PASS, Kind.PASS, Kind.RELEASE] * 2, [Kind.PASS] * 4
+    padded = aligned([Action(kind, "work") for kind in plain], [holding, plain], 1)
+    assert [kind for kind, _ in padded] == holding
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 16))

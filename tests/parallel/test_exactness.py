@@ -8,13 +8,14 @@ from peft import LoraConfig
 
 import sapwood as sw
 from tests.support.hybrids import tiny_hybrid
-from tests.support.models import random_rows, relative_error, tiny_model, tree_nodes
+from tests.support.models import conversation, random_rows, relative_error, tiny_model, tree_nodes
 from tests.support.parallel import Program, assert_as_one_process, assert_same_metrics, own
 from tests.support.ranks import on_ranks
 from tests.support.vision import image_rows, tiny_vlm
 
 L = sw.losses
 MIXED = L.PPO(clip_high=0.28) + 0.1 * L.KL("k3") - 0.01 * L.Entropy(aggregate="episode-mean-token-mean")
+ROW_LEVEL = L.GSPO(clip_low=0.5, clip_high=0.5)
 tied = partial(tiny_model, tie_word_embeddings=True)
 
 
@@ -68,11 +69,42 @@ def test_a_long_prefix_is_computed_once_while_other_ranks_hold_other_ones_or_non
     short = [([6 + group] * 3, [member] * 19) for group in range(4 * size - 4) for member in range(2)]
     rows = [{"prompt": prompt, "response": response} for prompt, response in nested + within + short]
     rows += [{"prompt": [30] * 50, "response": [member] * 8} for member in range(2)]
-    program = Program(rows, L.SFT(), policy=policy, learner={"max_tokens": 24}, parallel=parallel)
+    max_tokens = 96 // parallel.get("sequence_parallel", 1)  # the longest row fits, and little more
+    program = Program(rows, L.SFT(), policy=policy, learner={"max_tokens": max_tokens}, parallel=parallel)
     tree = tree_nodes([row | {"response": row["response"][:-1]} for row in rows])
     for result in assert_as_one_process(size, program):
         # A short group may be split between two ranks, which then both compute its prompt of 3 tokens.
         assert tree <= result["metrics"]["tokens/computed"] <= tree + 3 * (size - 1)
+
+
+def only_the_last_layer(name):
+    return "layers.1." in name
+
+
+def only_the_head(name):
+    return "lm_head" in name
+
+
+@pytest.mark.parametrize(
+    ("size", "parallel", "policy", "loss"),
+    [
+        (2, {}, {"value_head": True}, MIXED + L.Value()),
+        (2, {"offload": True}, {"trainable": only_the_last_layer}, MIXED),
+        (2, {}, {"trainable": only_the_head}, MIXED),
+        (3, {}, {"lora": LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)}, ROW_LEVEL),
+        (4, {"sequence_parallel": 2, "mesh": (2, 2)}, {"activation_checkpointing": True}, ROW_LEVEL),
+    ],
+)
+def test_one_rank_computes_pieces_while_others_keep_prefixes_or_hold_none(size, parallel, policy, loss):
+    rows = conversation(10, 6, 3) + [{"prompt": [1] * 8, "response": [member] * 6} for member in range(8)]
+    rows += [{"prompt": [2, number], "response": [3] * 8} for number in range(3 * size - 6)]
+    for number, row in enumerate(rows):
+        log_probs = [-4.0] * len(row["response"])
+        row |= {"advantages": number - 4.5, "old_log_probs": log_probs, "ref_log_probs": log_probs, "episode": number}
+        row |= {"returns": log_probs, "values": log_probs}
+    program = Program(rows, loss, policy=policy, learner={"max_tokens": 14}, parallel=parallel)
+    for result in assert_as_one_process(size, program):
+        assert result["metrics"]["tokens/computed"] <= 2.1 * tree_nodes(rows)
 
 
 def test_a_pair_split_over_ranks():
@@ -173,9 +205,10 @@ def test_an_image_on_one_rank_and_text_on_the_other(family, policy):
 @pytest.mark.parametrize(
     ("family", "size", "ranks_per_pass"), [("qwen3_vl", 4, 2), ("llava", 3, 1), ("idefics3", 3, 3)]
 )
-def test_images_go_to_the_ranks_that_compute_them(family, size, ranks_per_pass):
+@pytest.mark.parametrize("max_tokens", [30, 4])
+def test_images_go_to_the_ranks_that_compute_them(family, size, ranks_per_pass, max_tokens):
     rows = image_rows(family)
-    settings = {"learner": {"max_tokens": 30}, "parallel": {"sequence_parallel": ranks_per_pass}}
+    settings = {"learner": {"max_tokens": max_tokens}, "parallel": {"sequence_parallel": ranks_per_pass}}
     assert_as_one_process(size, Program(rows, L.REINFORCE(), [1] * len(rows), partial(tiny_vlm, family), **settings))
 
 

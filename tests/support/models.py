@@ -89,6 +89,12 @@ def with_sampling_masks(rows, seed=0, most=5):
     return [row | {"sampling_mask": lists(row)} if rng.random() < 0.8 else row for row in rows]
 
 
+def conversation(turns, history, reply):
+    """A row for each turn. The history grows by `history` tokens a turn, and keeps none of the replies."""
+    tokens = np.random.default_rng(0).integers(3, VOCABULARY, size=turns * history).tolist()
+    return [{"prompt": tokens[: turn * history], "response": [0] * reply} for turn in range(1, turns + 1)]
+
+
 forests = st.builds(random_rows, st.integers(0, 2**32), st.integers(0, 10), st.sampled_from([1, 4, 12, 40]))
 
 

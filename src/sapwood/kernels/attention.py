@@ -20,5 +20,8 @@ def range_attention(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,  # [H] a logit that joins each softmax and has no value
 ) -> Tensor:  # [N, H, Dv], in the value's dtype
-    """Each query attends to the keys that `mask` shows it, and that lie within `window` positions of it."""
+    """Each query attends to the keys that `mask` shows it, and that lie within `window` positions of it.
+
+    A key or value that is not finite changes the output of no query that does not attend to it.
+    """
     return ATTENTION(query, key, value, mask, AttentionSettings(scale, window, soft_cap, sinks))

@@ -17,7 +17,7 @@ from sapwood.distributed.media import MEDIA_NAME
 from sapwood.distributed.ranks import Ranks
 from sapwood.learner.balance import deal_rows, shortest_row
 from sapwood.learner.passes import PassRunner
-from sapwood.learner.schedule import Node, aligned, largest_first
+from sapwood.learner.schedule import Action, actions, aligned
 from sapwood.parallel.sequence import SequenceParallel
 from sapwood.parallel.steps import Unsharded
 from sapwood.plan import Pass
@@ -63,7 +63,7 @@ class Executor:
         has_media = bool(batch.has(MEDIA_NAME).any())
         with ranks.together():
             passes = self._plan(batch, shares[ranks.rank], max_tokens, has_media)
-        schedule = self._schedule(passes)
+        schedule = self._schedule(passes, has_gradient=request.loss is not None)
 
         runner = PassRunner(policy, replace(request, batch=batch), padding_rows[ranks.rank], self._sequence_parallel)
         with torch.set_grad_enabled(request.loss is not None), policy.running() as swaps:
@@ -80,7 +80,7 @@ class Executor:
             for whole, name in zip(outputs, names, strict=True):
                 whole[scored] = part[name].cpu().double()
         outputs = ranks.sum(outputs, policy.device)  # each token has an output on one rank, and 0 on the others
-        tokens = sum(work.size for work in passes) / self._ranks_per_pass
+        tokens = runner.tokens / self._ranks_per_pass
         return dict(zip(names, outputs, strict=True)), np.array(ranks.all_gather(tokens))
 
     def _deal(self, batch: Rollouts, rows: np.ndarray) -> tuple[list[np.ndarray], list[int]]:
@@ -106,11 +106,9 @@ class Executor:
         # A rank that has nothing to hold holds one token of its padding row, which must then fit in a tree.
         return bool(self._sharding.layers) and (self.policy.shares_media or not has_media)
 
-    def _schedule(self, passes: Sequence[Pass]) -> Iterable[Node]:
-        nodes = map(Node.of, passes)  # lazily: a pass is laid out when it is first asked for
+    def _schedule(self, passes: Sequence[Pass], has_gradient: bool) -> Iterable[Action]:
         if not self.weights.layers:
-            return nodes
-        own = largest_first(nodes)
-        schedules = self.ranks.all_gather([node.shape() for node in own])
-        schedules[self.ranks.rank] = own
-        return aligned(schedules, self.ranks.rank)
+            return actions(passes, has_gradient)  # lazily: a pass is laid out when it is first asked for
+        own = list(actions(passes, has_gradient, largest_first=True))
+        kinds = self.ranks.all_gather([action.kind for action in own])
+        return aligned(own, kinds, self.ranks.rank)

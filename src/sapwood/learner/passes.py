@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 from torch import Tensor
 
-from sapwood.learner.schedule import Node
+from sapwood.learner.schedule import Action, Kind
+from sapwood.models.gradients import saving_nothing
 from sapwood.models.prefix import Prefix
 from sapwood.parallel.sequence import SequenceParallel
 from sapwood.parallel.steps import Step
@@ -25,24 +26,31 @@ class PassRunner:
         self._request = replace(request, loss_errors=[])
         self._padding_row = padding_row
         self._sequence_parallel = sequence_parallel
-        self._held: list[Prefix] = []  # the prefixes whose backward pass is still to come, padding included
-        self._prefixes: list[Prefix | None] = [None]  # the last is what a pass now builds on
+        self._prefix: Prefix | None = None  # what a pass now builds on
+        self._kept_padding: list[Prefix] = []
+        self._holds = False  # whether any rank has held a prefix yet
+        #: The tokens that have gone through the model, without padding.
+        self.tokens = 0
         #: For each pass, the [P] places of its scored tokens and their [P] outputs, still on the device.
         self.results: list[tuple[np.ndarray, dict[str, Tensor]]] = []
 
-    def steps(self, schedule: Iterable[Node]) -> Iterator[Step]:
-        for node in schedule:
+    def steps(self, schedule: Iterable[Action]) -> Iterator[Step]:
+        methods = {
+            Kind.PASS: self._score,
+            Kind.HEAD: self._score,
+            Kind.KEEP: self._keep,
+            Kind.RELEASE: self._release,
+            Kind.HOLD: self._hold,
+            Kind.DROP: self._drop,
+        }
+        for kind, work in schedule:
             # This ends a lone process's work early. A sharded policy lists all steps first, and takes them all.
             if self._request.loss_errors:
                 return
-            if not node.holds:
-                yield Step(partial(self._score, node.work), forward=True)
-                continue
-            yield Step(partial(self._hold, node.work), forward=True)
-            for work in node.head_only:
-                yield Step(partial(self._score, work), forward=False)
-            yield from self.steps(node.children)
-            yield Step(self._release, forward=False)
+            forward = kind in (Kind.PASS, Kind.KEEP, Kind.HOLD)
+            self._holds |= kind is not Kind.PASS
+            self.tokens += len(work.ids) if forward and work is not None else 0
+            yield Step(partial(methods[kind], work), forward)
 
     def raise_loss_error(self) -> None:
         if self._request.loss_errors:
@@ -51,13 +59,26 @@ class PassRunner:
     def _score(self, work: Pass | None) -> Tensor | None:
         """One pass up to its loss, which it returns."""
         if work is None:
-            return self._score_as_padding(self._padding_pass, None)
+            # The padding row may be longer than a pass. If prefixes can be held, its first token will do.
+            return self._score_as_padding(self._first_token if self._holds else self._padding_pass, None)
+        if work.is_piece:
+            return self._score_piece(work)
         own = self._own_targets(work)
         if not len(own.scored):
-            return self._score_as_padding(_with_targets(work, slice(1)), self._prefixes[-1])
-        loss, outputs = self._policy(own, self._request, self._prefixes[-1])
+            return self._score_as_padding(_with_targets(work, slice(1)), self._prefix)
+        loss, outputs = self._policy(own, self._request, self._prefix)
         self.results.append((own.scored, outputs))
         return loss
+
+    def _score_piece(self, work: Pass) -> Tensor | None:
+        """Computes the piece that is held again. The loss also carries the gradients that its children left in it."""
+        held, media = self._pop_prefix(), self._policy.runner.held_media
+        from_media = media.release()
+        again, loss = self._compute_held(work)
+        media.free()
+        held.reach("hidden")
+        from_children = sum(from_media, held.loss_through(again))
+        return from_children if loss is None else loss + from_children
 
     def _score_as_padding(self, work: Pass, prefix: Prefix | None) -> Tensor | None:
         loss, _ = self._policy(work, replace(self._request, is_padding=True), prefix)
@@ -66,7 +87,7 @@ class PassRunner:
     def _own_targets(self, work: Pass) -> Pass:
         """The ranks that compute a pass together each take a part of its scored tokens through the head."""
         group = self._sequence_parallel
-        if group is None:
+        if group is None or not len(work.scored):
             return work
         # [P] what must stay on one rank: a row's tokens, or else those that one position predicts.
         units = self._request.batch.scored_rows[work.scored] if self._request.whole_rows else work.sources
@@ -75,22 +96,58 @@ class PassRunner:
         rank_of_unit = tokens_before * group.size // len(units)
         return _with_targets(work, rank_of_unit[unit_of_token] == group.rank)
 
-    def _hold(self, work: Pass | None) -> None:
-        """The forward pass of a prefix. The passes inside padding go on building on the prefix before it."""
-        batch, before = self._request.batch, self._prefixes[-1]
-        if work is None:
-            self._held.append(self._policy.hold(_first_token(self._padding_pass), batch, None))
-            self._prefixes.append(before)
-        else:
-            self._held.append(self._policy.hold(work, batch, before))
-            self._prefixes.append(self._held[-1])
+    def _compute_held(self, work: Pass) -> tuple[Prefix, Tensor | None]:
+        """A pass that has children: what they build on, and the loss of the rows that it scores itself."""
+        held, features = self._policy.hold(work, self._request.batch, self._prefix)
+        own = self._own_targets(work)
+        if features is None or not len(own.scored):
+            return held, None
+        loss, outputs = self._policy.score(replace(features, sources=own.sources), own, self._request)
+        self.results.append((own.scored, outputs))
+        return held, loss
 
-    def _release(self) -> None:
-        """The backward pass of the prefix that was held last."""
-        self._prefixes.pop()
-        held = self._held.pop()
+    def _keep(self, work: Pass | None) -> None:
+        if work is None:
+            self._kept_padding.append(self._hold_padding())
+        else:
+            self._prefix, _ = self._compute_held(work)
+
+    def _release(self, work: Pass | None) -> None:
+        held = self._kept_padding.pop() if work is None else self._pop_prefix()
         held.reach("hidden")  # the backward pass must start at the last layer, even if no pass has read it
         held.backward()
+
+    def _hold(self, work: Pass | None) -> None:
+        # Under `no_grad`, the keys of frozen layers could not be told from those that need a gradient.
+        with saving_nothing():
+            if work is None:
+                self._hold_padding()
+                return
+            self._policy.runner.held_media.hold()
+            self._prefix, _ = self._compute_held(work)
+        self._prefix.forget_graph()
+
+    def _drop(self, work: Pass | None) -> None:
+        self._pop_prefix()
+        self._policy.runner.held_media.release()
+        self._policy.runner.held_media.free()
+
+    def _pop_prefix(self) -> Prefix:
+        held = self._prefix
+        assert held is not None
+        self._prefix = held.before
+        return held
+
+    def _hold_padding(self) -> Prefix:
+        held, _ = self._policy.hold(self._first_token, self._request.batch, None)
+        return held
+
+    @cached_property
+    def _first_token(self) -> Pass:
+        """Of the padding row, as if it predicted that row's first scored token."""
+        work, zero = self._padding_pass, np.zeros(1, np.int64)
+        mask = RangeMask(zero, zero + 1, zero)
+        return Pass(work.ids[:1], zero, work.owner[:1], mask, work.rows, work.scored[:1], sources=zero)
 
     @cached_property
     def _padding_pass(self) -> Pass:
@@ -100,9 +157,3 @@ class PassRunner:
 
 def _with_targets(work: Pass, kept: np.ndarray | slice) -> Pass:
     return replace(work, scored=work.scored[kept], sources=work.sources[kept])
-
-
-def _first_token(work: Pass) -> Pass:
-    zero = np.zeros(1, np.int64)
-    mask = RangeMask(zero, zero + 1, zero)
-    return Pass(work.ids[:1], depth=zero, owner=work.owner[:1], mask=mask, rows=zero[:0], scored=zero[:0], sources=zero)

@@ -1,70 +1,98 @@
-"""The order of a rank's forward and backward passes.
+"""The order of a rank's forward and backward passes, as a flat list of actions.
 
-An ordinary pass goes forward and at once backward. A held prefix goes forward, and backward only after the passes
-that build on it. FSDP2 gathers each layer from all ranks, so on a sharded policy all ranks must go forward together
-and backward together: their schedules are padded until they have one shape.
+FSDP2 gathers each layer from all ranks, so on a sharded policy all ranks must go forward together and backward
+together: their lists are padded until they have the same kinds of action in the same order.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
 
 from sapwood.plan import Pass
 
 
-@dataclass(frozen=True)
-class Node:
-    """A forward pass, then its `children`, then its backward pass."""
+class Kind(Enum):
+    #: Forward, and at once backward. A piece takes along the gradients that the passes below it have left.
+    PASS = auto()
+    #: Forward, to hold a prefix with its activations.
+    KEEP = auto()
+    #: Backward through the prefix that was kept last.
+    RELEASE = auto()
+    #: Forward, to hold a prefix without its activations.
+    HOLD = auto()
+    # The others do not go through the layers, and so need no other rank.
+    #: Scores rows that end within the held prefix.
+    HEAD = auto()
+    #: Frees the prefix that was held last, when no gradient is taken.
+    DROP = auto()
 
+
+_LOCAL = Kind.HEAD, Kind.DROP
+
+
+class Action(NamedTuple):
+    kind: Kind
     #: None is padding: the rank computes something of no weight, because the others need its shards.
     work: Pass | None = None
-    children: list[Node] = field(default_factory=list)
-    #: Passes of rows that end within the held prefix. They need only the head, and so no other rank.
-    head_only: list[Pass] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, work: Pass) -> Node:
-        children = [cls.of(child) for child in work.children if len(child.ids)]
-        head_only = [child for child in work.children if not len(child.ids)]
-        return cls(work, children, head_only)
-
-    @property
-    def holds(self) -> bool:
-        return bool(self.children or self.head_only)
-
-    def shape(self) -> Node:
-        """What other ranks need to know of it."""
-        return Node(None, [child.shape() for child in self.children])
 
 
-def largest_first(nodes: Iterable[Node]) -> list[Node]:
-    """Ranks wait for each other at every layer, so their large passes should fall together."""
-    ordered = []
-    for node in sorted(nodes, key=lambda node: -node.work.size if node.work else 0):
-        children = largest_first(node.children)
-        if node.holds and not children:
-            children = [Node()]  # other ranks see only the shape, and must know that this one holds
-        ordered.append(replace(node, children=children))
-    return ordered
+def actions(passes: Iterable[Pass], has_gradient: bool, largest_first: bool = False) -> Iterator[Action]:
+    """Ranks wait for each other at every layer. With `largest_first`, their large passes tend to fall together."""
+
+    def ordered(siblings: Iterable[Pass]) -> Iterator[Pass]:
+        return iter(sorted(siblings, key=_urgency) if largest_first else siblings)
+
+    # For each prefix that is held: its children that are still to come, and the action that ends it.
+    levels: list[tuple[Iterator[Pass], Action | None]] = [(ordered(passes), None)]
+    while levels:
+        work = next(levels[-1][0], None)
+        if work is None:
+            if (ending := levels.pop()[1]) is not None:
+                yield ending
+        elif not work.children:
+            yield Action(Kind.PASS if len(work.ids) else Kind.HEAD, work)
+        else:
+            opening, ending = _around_children(work, has_gradient)
+            yield opening
+            levels.append((ordered(work.children), ending))
 
 
-def aligned(schedules: list[list[Node]], rank: int) -> list[Node]:
-    """The schedule of `rank`, ordered and padded so that it comes out in the same shape on every rank."""
-    holding = [[node for node in nodes if node.children] for nodes in schedules]
-    ordinary = [[node for node in nodes if not node.children] for nodes in schedules]
+def _around_children(work: Pass, has_gradient: bool) -> tuple[Action, Action]:
+    if not has_gradient:
+        return Action(Kind.HOLD, work), Action(Kind.DROP, work)
+    if work.is_piece:
+        return Action(Kind.HOLD, work.only_path()), Action(Kind.PASS, work)
+    return Action(Kind.KEEP, work), Action(Kind.RELEASE, work)
+
+
+def _urgency(work: Pass) -> tuple[bool, bool, int]:
+    return not work.is_piece, not work.children, -work.size
+
+
+def aligned(own: list[Action], kinds_by_rank: list[list[Kind]], rank: int) -> list[Action]:
+    """The actions of `rank` in their order, padded so that all ranks go through the layers alike."""
+    queues = [deque(kind for kind in kinds if kind not in _LOCAL) for kinds in kinds_by_rank]
+    kept_padding = [0] * len(queues)  # for each rank, the padding whose backward pass is still to come
+    remaining = deque(own)
     result = []
-    for place in range(max(map(len, holding))):
-        most_children = max(len(nodes[place].children) for nodes in holding if place < len(nodes))
-        children_by_rank = []
-        for nodes, remaining in zip(holding, ordinary, strict=True):
-            if place < len(nodes):
-                children_by_rank.append(nodes[place].children)
+    while True:
+        while remaining and remaining[0].kind in _LOCAL:
+            result.append(remaining.popleft())
+        wanted = [queue[0] if queue else None for queue in queues]
+        kind = _next_kind(wanted, kept_padding)
+        if kind is None:
+            return result
+        result.append(remaining.popleft() if wanted[rank] is kind else Action(kind))
+        for number, queue in enumerate(queues):
+            if wanted[number] is kind:
+                queue.popleft()
             else:
-                # A rank that has nothing to hold gets on with its ordinary passes meanwhile.
-                children_by_rank.append(remaining[:most_children])
-                del remaining[:most_children]
-        node = holding[rank][place] if place < len(holding[rank]) else Node()
-        result.append(replace(node, children=aligned(children_by_rank, rank)))
-    padding = [Node()] * (max(map(len, ordinary)) - len(ordinary[rank]))
-    return result + ordinary[rank] + padding
+                kept_padding[number] += {Kind.KEEP: 1, Kind.RELEASE: -1}.get(kind, 0)
+
+
+def _next_kind(wanted: list[Kind | None], kept_padding: list[int]) -> Kind | None:
+    """Whole passes come last, so that as many ranks as possible have one ready."""
+    if all(kind is Kind.RELEASE or padding for kind, padding in zip(wanted, kept_padding, strict=True)):
+        return Kind.RELEASE
+    return next((kind for kind in (Kind.HOLD, Kind.KEEP, Kind.PASS) if kind in wanted), None)

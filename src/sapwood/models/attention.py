@@ -4,12 +4,13 @@ The model's own code computes queries, keys and values. What happens to them is 
 argument of the model's forward call, which transformers hands down to every attention layer.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import AttentionInterface
 
 from sapwood.kernels.attention import range_attention
@@ -40,36 +41,58 @@ class Attend(Protocol):
 
 
 class TreeAttend:
-    """Attention within one pass. With `record`, `states` keeps every layer's keys and values of its own tokens."""
+    """Attention within one pass. With `record`, `states` keeps every layer's keys and values of its own tokens.
 
-    def __init__(self, mask: RangeMask, prefix: Prefix | None = None, record: bool = False) -> None:
+    `path` picks the tokens to keep, if not all. `checkpointing` is whether the layers will be computed again.
+    """
+
+    def __init__(
+        self,
+        mask: RangeMask,
+        prefix: Prefix | None = None,
+        record: bool = False,
+        path: Tensor | None = None,
+        checkpointing: bool = False,
+    ) -> None:
         # A copy, so that what kernels derive from it on the device goes with this pass, and not with the whole plan.
         self._mask = replace(mask)
-        self._prefix, self._record = prefix, record
-        self._nested = record and prefix is not None
+        self._prefix, self._record, self._path, self._checkpointing = prefix, record, path, checkpointing
         self.states: dict[Hashable, Tensor] = {}
         self.recurrence = TreeRecurrence(mask, prefix, record)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
-        if self._record:
-            self.states |= {(layer, "key"): key, (layer, "value"): value}
         mask, prefix = self._mask, self._prefix
+        if prefix is None and not self._record:
+            return range_attention(query, key, value, mask, **settings)
+        # Under autocast a norm or a rotation may leave keys in fp32, which a GPU's kernel would round in a copy.
+        own = {(layer, "key"): key.to(value.dtype), (layer, "value"): value}
+        if self._record:
+            self.states |= own
         if prefix is None:
-            return range_attention(query, key, value, mask, **settings)
+            return range_attention(query, *own.values(), mask, **settings)
 
-        def after_prefix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            key, value = prefix.extend((layer, "key"), key), prefix.extend((layer, "value"), value)
-            return range_attention(query, key, value, mask, **settings)
-
-        if not self._nested:
-            return after_prefix(query, key, value)
-        # Otherwise every level of nested holds would keep a copy of all keys and values from the root on.
-        return checkpoint(after_prefix, query, key, value, use_reentrant=False, preserve_rng_state=False)
+        joined = {name: prefix.extend(name, states) for name, states in own.items()}
+        if self._checkpointing:  # it keeps nothing anyway, by hooks that ours would replace
+            return range_attention(query, *joined.values(), mask, **settings)
+        # Each layer of each pass would keep a copy of all keys and values from the root on. They are joined again.
+        makers = {id(joined[name]): partial(prefix.joined, name, states.detach()) for name, states in own.items()}
+        with saved_tensors_hooks(partial(_maker_of, makers), lambda make: make()):
+            return range_attention(query, *joined.values(), mask, **settings)
 
     def take_states(self) -> dict[Hashable, Tensor]:
         """Also those of `recurrence`. It ends the recording, as activation checkpointing calls the layers again."""
         states, self.states, self._record = self.states, {}, False
+        if self._path is not None:
+            states = {name: x[self._path] for name, x in states.items()}
         return states | self.recurrence.take_states()
+
+
+def _maker_of(makers: dict[int, Callable[[], Tensor]], x: Tensor) -> Callable[[], Tensor]:
+    """What gives back a tensor that is saved for the backward pass."""
+    if id(x) in makers:
+        return makers[id(x)]
+    saved = x.detach()  # an output that held on to its own graph would never be freed
+    return lambda: saved
 
 
 def attention(

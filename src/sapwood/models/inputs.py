@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from sapwood.kernels.upload import upload
 from sapwood.models.families import vision
+from sapwood.models.held_media import HeldMedia
 from sapwood.models.media import MediaReader, media_kinds, naming_row
 from sapwood.models.swaps import Swaps
 from sapwood.plan import Pass
@@ -64,7 +66,9 @@ def row_inputs(
     return Inputs(arguments, sampled_placeholders=(upload(is_sampled, device), upload(ids, device)))
 
 
-def tree_inputs(reader: MediaReader, work: Pass, batch: Rollouts, device: torch.device) -> Inputs:
+def tree_inputs(
+    reader: MediaReader, work: Pass, batch: Rollouts, device: torch.device, held: HeldMedia | None = None
+) -> Inputs:
     """For a pass of any tokens of any rows. The tower runs once for each distinct `media` that it reaches into."""
     ids, kinds = upload(work.ids, device), media_kinds(batch)
     rows_with_media = np.unique(work.owner[kinds[work.owner] > 0]).tolist()
@@ -72,7 +76,7 @@ def tree_inputs(reader: MediaReader, work: Pass, batch: Rollouts, device: torch.
         return Inputs({"input_ids": ids[None], "position_ids": upload(work.depth, device)[None]})
 
     positions = upload(_positions(reader, work, batch, rows_with_media), device)
-    places, features = _features(reader, work, batch, rows_with_media, device)
+    places, features = _features(reader, work, batch, rows_with_media, device, held or HeldMedia())
     if not places:
         return Inputs({"input_ids": ids[None], "position_ids": positions})
 
@@ -109,7 +113,7 @@ def _positions(reader: MediaReader, work: Pass, batch: Rollouts, rows: list[int]
 
 
 def _features(
-    reader: MediaReader, work: Pass, batch: Rollouts, rows: list[int], device: torch.device
+    reader: MediaReader, work: Pass, batch: Rollouts, rows: list[int], device: torch.device, held: HeldMedia
 ) -> tuple[list[np.ndarray], list[Tensor]]:
     """The places of the pass's placeholders, and their features as `MediaReader.encode` gives them, in parts."""
     prompts, media, kinds = batch.column("prompt"), batch.column("media"), media_kinds(batch)
@@ -125,7 +129,7 @@ def _features(
             key = kinds[row], modality
             if key not in encoded:
                 with naming_row(row):
-                    encoded[key] = reader.encode(modality, media[row], len(slots), device)
+                    encoded[key] = held.features(key, partial(reader.encode, modality, media[row], len(slots), device))
             places.append(here)
             features.append(encoded[key][:, upload(slots.searchsorted(work.depth[here]), device)])
     return places, features

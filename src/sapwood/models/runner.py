@@ -16,6 +16,7 @@ from sapwood.models.families.vision import remembers_offsets
 from sapwood.models.features import Features
 from sapwood.models.fused import FusedLayers
 from sapwood.models.heads import fused_head, head_input
+from sapwood.models.held_media import HeldMedia
 from sapwood.models.inputs import Inputs, row_inputs, tree_inputs
 from sapwood.models.media import MediaReader, media_kinds, naming_row
 from sapwood.models.mixers import route_mixers
@@ -63,7 +64,8 @@ class Runner:
         checkpointing: bool = False,
     ) -> None:
         self.model, self.traits, self.media, self.device = model, traits, media, device
-        self._swaps, self._dtype = swaps, dtype
+        self._swaps, self._dtype, self._checkpointing = swaps, dtype, checkpointing
+        self.held_media = HeldMedia()
         self._dynamic_ropes = dynamic_ropes(model)
         self._own_attention = [(config, config._attn_implementation) for config in text_configs(model)]
         for config, own in self._own_attention:
@@ -88,22 +90,31 @@ class Runner:
             measures = {name: prefix[name] for name in self.watch.names}
             return Features(prefix["hidden"], work.sources, self.head(), measures=measures)
         read = work.read()
-        attend = None if work.mask is None else TreeAttend(work.mask, prefix)
+        attend = None if work.mask is None else TreeAttend(work.mask, prefix, checkpointing=self._checkpointing)
         output = self.compute(work, batch, attend, read) if inputs is None else self.run(inputs, attend, read)
         if output.logits is not None:
             sources = np.searchsorted(read, work.sources)
             measures = {name: x[self.send(read)] for name, x in output.measures.items()}
             return Features(output.hidden[self.send(read)], sources, Head(), output.logits, measures=measures)
+        return self._after(prefix, output, work)
+
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> tuple[Prefix, Features | None]:
+        """Computes a pass that others build on: what they read of it, and its features if it scores rows itself."""
+        assert work.mask is not None
+        places = work.path()
+        path = None if len(places) == len(work.ids) else self.send(places)
+        attend = TreeAttend(work.mask, prefix, record=True, path=path, checkpointing=self._checkpointing)
+        output = self.compute(work, batch, attend, work.read())
+        outputs = {"hidden": output.hidden} | output.measures
+        on_path = {name: x if path is None else x[path] for name, x in outputs.items()}
+        held = Prefix(attend.take_states() | on_path, prefix)
+        return held, self._after(prefix, output, work) if len(work.scored) else None
+
+    def _after(self, prefix: Prefix | None, output: Output, work: Pass) -> Features:
+        """A pass's features, behind those of its prefix."""
         hidden = output.hidden if prefix is None else prefix.extend("hidden", output.hidden)
         measures = {name: x if prefix is None else prefix.extend(name, x) for name, x in output.measures.items()}
         return Features(hidden, work.sources, self.head(), measures=measures)
-
-    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
-        """Computes a pass that others build on."""
-        assert work.mask is not None
-        attend = TreeAttend(work.mask, prefix, record=True)
-        output = self.compute(work, batch, attend, work.read())
-        return Prefix(attend.take_states() | {"hidden": output.hidden} | output.measures, prefix)
 
     def head(self, prepared: bool = True) -> Head:
         """Unless it is `prepared`, its weight is not rounded yet."""
@@ -121,7 +132,8 @@ class Runner:
         """One pass's tokens through the model."""
         routes = routes_at(batch, work.owner, work.depth)
         if work.mask is not None:
-            return self.run(tree_inputs(self.media, work, batch, self.device), attend, read, routes=routes)
+            inputs = tree_inputs(self.media, work, batch, self.device, self.held_media)
+            return self.run(inputs, attend, read, routes=routes)
         first = batch[work.rows[:1]]
         prompt, media = first.column("prompt")[0], first.column("media")[0]
         ids = work.ids.reshape(len(work.rows), -1)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sapwood.plan.forest import Cut, Forest
+from sapwood.plan.cuts import Cut, cut_forest
+from sapwood.plan.forest import Forest
 from sapwood.plan.lengths import similar_lengths
 from sapwood.plan.mask import RangeMask
 from sapwood.plan.routes import with_routes
@@ -23,7 +24,8 @@ _PASS_COST = 64
 class Pass:
     """N tokens to compute, after those of the prefix that is held, if any: M tokens in all.
 
-    A pass with children scores nothing. It is a prefix that is computed once and held while they run.
+    A pass with children is held while they run. They build on its `path`, which ends at its last token. Only a piece
+    can have other tokens beside that, and score rows.
     """
 
     ids: np.ndarray  # [N]
@@ -33,21 +35,52 @@ class Pass:
     rows: np.ndarray  # the rows of the batch that are scored here, whole
     scored: np.ndarray  # [P] their places among the batch's scored tokens, row after row
     sources: np.ndarray  # [P] the one of the M tokens whose output predicts each
-    children: list[Pass] = field(default_factory=list)
+    children: list[Pass] = field(default_factory=list, repr=False)
+    #: Whether it is held without its activations, and so computed again for its backward pass.
+    is_piece: bool = False
 
     @property
     def size(self) -> int:
-        """The tokens computed, with the children's."""
-        return len(self.ids) + sum(child.size for child in self.children)
+        """The tokens of this pass and of all below it. A gradient takes the `path` of each piece once more."""
+        return len(self.ids) + sum(len(work.ids) for work in self._descendants())
+
+    def path(self) -> np.ndarray:
+        """Which of the N tokens lead to the last one, itself included."""
+        assert self.mask is not None
+        return np.flatnonzero(self.mask.end[self.mask.first_query :] == len(self.mask.end))
+
+    def only_path(self) -> Pass:
+        """The part of it that its children need."""
+        assert self.mask is not None
+        path, start = self.path(), self.mask.first_query
+        index = np.arange(start + len(path))
+        return replace(
+            self,
+            ids=self.ids[path],
+            depth=self.depth[path],
+            owner=self.owner[path],
+            mask=RangeMask(index, np.full(len(index), len(index)), index, start),
+            rows=index[:0],
+            scored=index[:0],
+            sources=index[:0],
+        )
 
     def read(self) -> np.ndarray:
-        """Which of the N tokens have an output that is read, here or by a child."""
+        """Which of the N tokens have an output that is read, here or by a pass below."""
         first = self.mask.first_query if self.mask else 0
-        sources = self._all_sources() - first
-        return np.unique(sources[(sources >= 0) & (sources < len(self.ids))])
+        places = self.sources[self.sources >= first] - first
+        if self.children:
+            path = self.path()
+            steps = np.concatenate([work.sources for work in self._descendants()]) - first
+            places = np.append(places, path[steps[(steps >= 0) & (steps < len(path))]])
+        return np.unique(places)
 
-    def _all_sources(self) -> np.ndarray:
-        return np.concatenate([self.sources, *(child._all_sources() for child in self.children)])
+    def _descendants(self) -> Iterator[Pass]:
+        pending = list(self.children)
+        while pending:
+            work = pending.pop()
+            yield work
+            pending += work.children
 
 
 def plan_passes(
@@ -63,8 +96,8 @@ def plan_passes(
     """Passes that score the `rows` (numbers) of `batch`, each of which has a scored token.
 
     Rows share tokens only if their `kinds` ([R] integers, such as one per set of images) are equal. With `hold`, a
-    prefix that several passes share is computed once, rather than in each. With `pad`, the layout "rows" puts rows of
-    unequal length into one pass.
+    prefix that several passes share is computed once, rather than in each, and long rows are cut into pieces.
+    With `pad`, the layout "rows" puts rows of unequal length into one pass.
     """
     scoring = _Scoring(batch)
     if layout == "rows":
@@ -72,7 +105,8 @@ def plan_passes(
     kinds = np.zeros(len(batch), np.int64) if kinds is None else kinds
     sequences = with_routes([scoring.needed(row) for row in rows], batch, rows)
     forest = Forest(sequences, rows if layout == "packed" else kinds[rows])
-    return _WhenAsked(partial(_lay_out, scoring, forest, rows[forest.order]), forest.cut(max_tokens, hold))
+    lay_out = partial(_lay_out, scoring, forest, rows[forest.order])
+    return _WhenAsked(partial(_with_descendants, lay_out), cut_forest(forest, max_tokens, hold))
 
 
 class _WhenAsked(Sequence[Pass]):
@@ -116,9 +150,22 @@ class _Scoring:
         return np.arange(counts.sum()) + np.repeat(self._ends[rows] - np.cumsum(counts), counts)
 
 
+def _with_descendants(lay_out: Callable[[Cut], Pass], cut: Cut) -> Pass:
+    top = lay_out(cut)
+    pending = [(cut, top)]
+    while pending:
+        cut, work = pending.pop()
+        work.children.extend(map(lay_out, cut.children))
+        pending += zip(cut.children, work.children, strict=True)
+    return top
+
+
 def _lay_out(scoring: _Scoring, forest: Forest, sorted_rows: np.ndarray, cut: Cut) -> Pass:
     rows = sorted_rows[cut.places]
-    stops = forest.lengths[cut.places] if cut.stop is None else np.array([cut.stop])
+    stops = forest.lengths[cut.places]
+    scored_rows = rows
+    if cut.stop is not None:
+        stops[-1], scored_rows = cut.stop, rows[:-1]
     starts = np.array([cut.start, *map(forest.common, cut.places, cut.places[1:])])
     sizes = stops - starts
     total = cut.start + int(sizes.sum())
@@ -130,11 +177,10 @@ def _lay_out(scoring: _Scoring, forest: Forest, sorted_rows: np.ndarray, cut: Cu
         end[path[start:tip]] = at  # this row leaves the last one's path at `start`, which closes those subtrees
         path[start:stop] = index[at : at + stop - start]
         ids.append(scoring.tokens(row)[start:stop])
-        if not cut.children:
+        if len(ids) <= len(scored_rows):
             sources.append(path[scoring.source_depths(row)])
         at, tip = at + stop - start, stop
     depth = index[: total - cut.start] + np.repeat(stops - np.cumsum(sizes), sizes)
-    scored_rows = rows[:0] if cut.children else rows
     return Pass(
         ids=np.concatenate(ids),
         depth=depth,
@@ -143,7 +189,7 @@ def _lay_out(scoring: _Scoring, forest: Forest, sorted_rows: np.ndarray, cut: Cu
         rows=scored_rows,
         scored=scoring.places(scored_rows),
         sources=np.concatenate(sources),
-        children=[_lay_out(scoring, forest, sorted_rows, child) for child in cut.children],
+        is_piece=cut.is_piece,
     )
 
 

@@ -104,8 +104,8 @@ class Policy(nn.Module):
         """Computes a pass up to the head, inside `running` and `autocast`."""
         raise NotImplementedError
 
-    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
-        """Computes a pass that has children, inside `running`."""
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> tuple[Prefix, Features | None]:
+        """Computes a pass that has children, inside `running`. It has features if it also scores rows."""
         raise NotImplementedError
 
     def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
@@ -251,6 +251,10 @@ class Policy(nn.Module):
         """One pass, inside `running`: its part of the loss, if one is asked for, and its [P] outputs, detached."""
         with self.autocast():
             features = self.features(work, request.batch, prefix)
+        return self.score(features, work, request)
+
+    def score(self, features: Features, work: Pass, request: Request) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The part of `forward` that follows `features`."""
         return score_pass(features, work, request, self.value_head)
 
     def send(self, array: np.ndarray) -> Tensor:

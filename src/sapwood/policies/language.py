@@ -129,7 +129,7 @@ class LanguagePolicy(Policy):
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
         return self.runner.features(work, batch, prefix)
 
-    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> tuple[Prefix, Features | None]:
         with self.autocast():
             return self.runner.hold(work, batch, prefix)
 

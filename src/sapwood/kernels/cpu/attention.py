@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call, has
-from sapwood.kernels.portable.attention import AttentionSettings
+from sapwood.kernels.portable.attention import AttentionSettings, portable_attention
 from sapwood.plan import RangeMask
 
 # The backward pass keeps one copy of the keys' gradients for each thread that shares a key head.
@@ -25,6 +25,10 @@ def cpu_attention(query: Tensor, key: Tensor, value: Tensor, mask: RangeMask, se
     heads_fit = query.shape[2] == key.shape[2] and query.shape[1] % key.shape[1] == 0
     if not (tokens_fit and heads_fit and key.shape[:2] == value.shape[:2]):
         raise ValueError(f"Attention over {ranges.shape[1]} tokens got {query.shape}, {key.shape} and {value.shape}.")
+
+    # The kernel's weight of 0 would spread a NaN to queries that do not see it.
+    if not math.isfinite(value.detach().sum()):
+        return portable_attention(query, key, value, mask, settings)
 
     dtype = kernel_dtype(query, key, value)
     inputs = (x.to(dtype).contiguous() for x in (query, key, value))

@@ -129,6 +129,11 @@ def forward(
             other = tl.load(visits + visit)
             scores = _scores(q, _load(key, other, head // (H // K), n_keys, BK, K, D, PD, masked), inner, CAPPED)
             if masked:
+                # A weight of 0 would spread a NaN to queries that do not see it, so it moves into the key's scores.
+                v = _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, True)
+                is_finite = tl.abs(v.to(tl.float32)) < float("inf")
+                scores += tl.sum(tl.where(is_finite, 0.0, float("nan")), 1)[None, :]
+                v = tl.where(is_finite, v, tl.zeros_like(v))
                 keys = other * BK + tl.arange(0, BK)
                 visible = _visible(start, end, reach, depth, queries[:, None], keys[None, :], WINDOWED)
                 scores = tl.where(visible, scores, float("-inf"))
@@ -136,7 +141,8 @@ def forward(
             weights = tl.exp2(scores * unit - new_top[:, None])
             kept = tl.exp2(top - new_top)
             total = total * kept + tl.sum(weights, 1)
-            v = _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, masked)
+            if not masked:
+                v = _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, False)
             out = _add_product(out * kept[:, None], weights, v)
             top = new_top
     total = tl.where(queries < n_queries, total, 1.0)

@@ -39,10 +39,11 @@ def portable_attention(
     """`range_attention` on any device. It computes in at least fp32, whatever it is given."""
     window, device = settings.window, query.device
     blocks = mask.derive(("blocks", window, device), lambda: _schedule(mask, window, device))
-    dtype = torch.promote_types(value.dtype, torch.float32)
     with torch.autocast(device.type, enabled=False):
-        inputs = (x if x is None else x.to(dtype) for x in (query, key, value, settings.sinks))
-        return _Attention.apply(*inputs, blocks, settings.scale, settings.soft_cap).to(value.dtype)
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        sinks = None if settings.sinks is None else settings.sinks.to(dtype)
+        output = _Attention.apply(query.to(dtype), key, value, sinks, blocks, settings.scale, settings.soft_cap)
+    return output.to(value.dtype)
 
 
 def probabilities(scores: Tensor, sinks: Tensor | None) -> Tensor:
@@ -58,7 +59,7 @@ class _Block:
     queries: slice
     keys: slice | Tensor
     first_hidden: int  # all queries see the keys before this one
-    bias: Tensor  # [n, 1, later keys]: 0, or -inf where hidden
+    hidden: Tensor  # [n, 1, later keys] bool
 
     def gather(self, x: Tensor) -> Tensor:
         return x[:, self.keys] if isinstance(self.keys, slice) else x.index_select(1, self.keys)
@@ -94,7 +95,7 @@ def _schedule(mask: RangeMask, window: int | None, device: torch.device) -> list
                 slice(first - mask.first_query, last - mask.first_query),
                 slice(keys[0], keys[-1] + 1) if contiguous else upload(torch.from_numpy(keys), device),
                 first_hidden,
-                upload(torch.from_numpy(np.where(visible, np.float32(0), -np.inf)[:, None]), device),
+                upload(torch.from_numpy(~visible[:, None]), device),
             )
         )
     return blocks
@@ -120,6 +121,16 @@ def _by_key_head(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(1, (heads, -1)).transpose(0, 1)
 
 
+def _keys_and_values(key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each as [K, M, D]. A value that is not finite becomes 0, and its key NaN.
+
+    A weight of 0 would spread such a value to queries that do not see it. A key's scores are hidden whatever they are.
+    """
+    key, value = (x.transpose(0, 1).to(dtype, copy=True, memory_format=torch.contiguous_format) for x in (key, value))
+    key += (value * 0).sum(-1, keepdim=True)
+    return key, value.nan_to_num_(0, 0, 0)
+
+
 def _block_probabilities(
     block: _Block, query: Tensor, key: Tensor, sinks: Tensor | None, soft_cap: float | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -130,7 +141,7 @@ def _block_probabilities(
         slope = 1 - scores.div_(soft_cap).tanh_().square()
         scores.mul_(soft_cap)
     scores = scores.unflatten(1, query.shape[1:3])
-    scores[..., block.first_hidden :] += block.bias
+    scores[..., block.first_hidden :].masked_fill_(block.hidden, -torch.inf)  # adding -inf would not hide a NaN
     return probabilities(scores, sinks).flatten(1, 2), slope
 
 
@@ -150,13 +161,13 @@ class _Attention(torch.autograd.Function):
         output = query.new_empty(*query.shape[:2], value.shape[2])
         query = _by_key_head(query, heads)
         query = torch.mul(query, scale, out=query.new_empty(query.shape))
-        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        ctx.save_for_backward(query, key, value, sinks, output)  # keys as they came, which a caller may know to drop
+        key, value = _keys_and_values(key, value, query.dtype)
         grouped = _by_key_head(output, heads)
         for block in blocks:
             queries = query[:, block.queries]
             weights, _ = _block_probabilities(block, queries, block.gather(key), sinks, soft_cap)
             grouped[:, block.queries] = (weights @ block.gather(value)).unflatten(1, queries.shape[1:3])
-        ctx.save_for_backward(query, key, value, sinks, output)
         ctx.settings = blocks, scale, soft_cap
         return output
 
@@ -164,6 +175,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output = ctx.saved_tensors
         blocks, scale, soft_cap = ctx.settings
+        key, value = _keys_and_values(key, value, query.dtype)
         heads = len(key)
         expected = _by_key_head((d_output * output).sum(-1, keepdim=True), heads).contiguous()
         d_output = _by_key_head(d_output, heads).contiguous()
