@@ -36,7 +36,7 @@ class UserCodeError(ValueError):
 def user_code(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # running a model's program can exit, which must not pass for success
         raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
 
 

@@ -114,7 +114,8 @@ class Length:
             raise ValueError(f"`free` must be 0 or more and below `limit`, not {self.free} and {self.limit}.")
 
     def __call__(self, completion_ids: Sequence[Sequence[int]], **columns: Any) -> list[float | None]:
-        return [max(-1.0, min(0.0, (self.free - len(ids)) / (self.limit - self.free))) for ids in completion_ids]
+        written = columns.get("sampled_ids", completion_ids)  # without what tools and environments added
+        return [max(-1.0, min(0.0, (self.free - len(ids)) / (self.limit - self.free))) for ids in written]
 
 
 def _after_thought(said: str) -> str:

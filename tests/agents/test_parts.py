@@ -4,12 +4,22 @@ import pytest
 import torch.distributed as dist
 
 from sapwood.agents.collecting import EpisodeCollector, SamplingRequest
-from sapwood.agents.environments import Environment
+from sapwood.agents.environments import Environment, Session
+from sapwood.agents.episodes import Episode
+from sapwood.agents.requests import BatchedRequests
 from sapwood.agents.scoring import Scorer, load_rewards
 from sapwood.chat.encoding import Encoder
 from sapwood.config.schema import Reward, Sampling
 from sapwood.data.examples import Example
 from tests.support.trainer import Scripted, tiny_tokenizer
+
+
+def finished(job):
+    try:
+        while True:
+            next(job)
+    except StopIteration as end:
+        return end.value
 
 
 def test_a_scorer_weighs_its_functions():
@@ -34,9 +44,9 @@ def test_an_environment_answers_with_its_function_or_its_tools():
         return 2 * x
 
     environment = Environment(lambda messages, secret: None if messages[-1]["content"] == secret else "no", [double])
-    responder = environment.begin(Example({"secret": "42"}))
+    session = Session(environment, Episode(Example({"secret": "42"})))
     turns = ["41", "42", '<tool_call>{"name": "double", "arguments": {"x": 21}}</tool_call>']
-    answers = environment.answer([(responder, [{"role": "assistant", "content": turn}]) for turn in turns])
+    answers = [finished(session.answer([{"role": "assistant", "content": turn}])) for turn in turns]
     assert answers == [[{"role": "user", "content": "no"}], [], [{"role": "tool", "content": "42"}]]
 
 
@@ -53,7 +63,9 @@ def test_collecting_makes_no_collective_call(monkeypatch):
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda *group: 2)
     monkeypatch.setattr(dist, "get_rank", lambda *group: 0)
-    episodes = collector.sample(examples, sampler.sample, SamplingRequest(2, 1.0, seed=lambda turn: turn))
+    episodes = collector.sample(
+        examples, BatchedRequests(sampler.sample), SamplingRequest(2, 1.0, seed=lambda *keys: 0)
+    )
     too_long, rows = collector.score(episodes, temperature=1.0)
     assert too_long == []
     assert [(row["sample/turns"], row["reward"]) for row in rows] == [(3, 5), (1, 1)]

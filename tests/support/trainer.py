@@ -4,6 +4,8 @@ import functools
 import json
 import string
 import textwrap
+from concurrent.futures import Future
+from contextlib import nullcontext
 
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -131,6 +133,33 @@ class Scripted:
                 ids = tiny_tokenizer().encode(said, add_special_tokens=False) if isinstance(said, str) else said
                 rows.append({"prompt": prompt, "response": ids, "truncated": ids[-1] != 2})
         return sw.Rollouts.from_rows(rows)
+
+
+class Engine(Scripted):
+    """A concurrent sampler that answers at once, until its `last_request`."""
+
+    def __init__(self, last_request=None):
+        super().__init__(lambda text, number: "z" * (number + 1))
+        self.requests, self.last_request, self.closed = 0, last_request, 0
+
+    def sample(self, prompts, **settings):
+        rows = super().sample(prompts, **settings)
+        return rows.with_columns(rollout_log_probs=[[-4.0] * length for length in rows.lengths])
+
+    def submit(self, prompts, **settings):
+        self.requests += 1
+        future = Future()
+        if self.last_request is not None and self.requests > self.last_request:
+            future.set_exception(ConnectionError("the engine is gone"))
+        else:
+            future.set_result(self.sample(prompts, **settings))
+        return future
+
+    def collecting(self):
+        return nullcontext()
+
+    def close(self):
+        self.closed += 1
 
 
 def record_updates(monkeypatch):

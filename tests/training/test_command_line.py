@@ -95,7 +95,9 @@ def project(tmp_path_factory):
         ("sampling.temperature=0", ["`sampling.temperature`"]),
         ("sampling.prompts=1000000", ["`sampling.prompts`", "limit"]),
         ("sampling.max_new_tokens=512", ["`sampling.max_new_tokens`", "context"]),
-        ("sampling.stop=stop", ["`sampling.stop`"]),
+        ("sampling.stop=1.5", ["`sampling.stop`"]),
+        ("sampling.top_k=5000", ["`sampling.top_k`", "limit"]),
+        ("sampling.top_p=0", ["`sampling.top_p`"]),
     ],
 )
 def test_a_mistake_gets_a_message_and_leaves_nothing(setting, words, project, tmp_path):
@@ -105,10 +107,9 @@ def test_a_mistake_gets_a_message_and_leaves_nothing(setting, words, project, tm
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("setting", ["top_p=0.75", "top_k=2", "min_p=0.1"])
-def test_a_cut_distribution_is_refused_for_training(setting, project):
-    result = command("train", project, "--set", f"sampling.{setting}")
-    assert result.exit_code == 1 and f"`sampling.{setting[:5]}` cannot be used for training" in result.stderr
+def test_a_distribution_that_the_learner_cannot_replay_is_refused(project):
+    result = command("train", project, "--set", "sampling.min_p=0.1")
+    assert result.exit_code == 1 and "`sampling.min_p` cannot be used for training" in result.stderr
 
 
 def test_an_exception_in_a_reward_shows_only_the_users_frames(project, tmp_path):

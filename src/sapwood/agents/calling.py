@@ -4,10 +4,13 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import Future
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
-from sapwood.errors import user_code
+from sapwood.errors import UserCodeError, user_code
+
+T = TypeVar("T")
 
 
 def name_of(function: Any) -> str:
@@ -30,22 +33,98 @@ def bind(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[
     return partial(function, **taken)
 
 
+def is_async(function: Any) -> bool:
+    """Whether it is an `async` function, or an object whose `__call__` is one."""
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 def call_all(calls: Iterable[tuple[str, Callable[[], Any]]]) -> list[Any]:
     """The result of each (description, function). Plain ones run in turn on this thread, async ones all at once."""
-    results = []
-    pending = {}
-    for index, (what, call) in enumerate(calls):
-        with user_code(what):
-            result = call()
-        results.append(result)
+    caller = Caller()
+    futures = []
+    for what, function in calls:
+        futures.append(future := caller.start(what, function))
+        if future.done():
+            future.result()  # an error ends it before the next function begins
+    return [future.result() for future in futures]
+
+
+class TimedOut(ValueError):
+    """A user's function did not return in time."""
+
+
+class Caller:
+    """Starts users' functions. Async ones all run at once.
+
+    With no `threads`, plain ones run on the calling thread, one at a time, so that they may use signals. Otherwise up
+    to that many run at once. `timeout` is in seconds, and cannot reach a function on the calling thread.
+    """
+
+    def __init__(self, threads: int = 0, timeout: float | None = None) -> None:
+        self._timeout = timeout
+        self._free_threads = asyncio.Semaphore(threads) if threads else None
+        self._one_at_a_time = threading.Lock()  # with `sampling.lag`, several batches are under way
+
+    def start(self, what: str, function: Callable[[], Any]) -> Future[Any]:
+        """The future of its result. It fails with `TimedOut`, or with a `UserCodeError` that names it as `what`."""
+        if self._free_threads is not None and not is_async(function):
+            return asyncio.run_coroutine_threadsafe(self._on_a_thread(what, function), _loop())
+        future: Future[Any] = Future()
+        try:
+            with self._one_at_a_time:
+                result = _called(what, function)
+        except UserCodeError as error:
+            future.set_exception(error)
+            return future
         if inspect.isawaitable(result):
-            pending[index] = asyncio.run_coroutine_threadsafe(_finish(what, result), _loop())
-    for index, future in pending.items():
-        results[index] = future.result()
-    return results
+            return asyncio.run_coroutine_threadsafe(self._in_time(what, _awaited(what, result)), _loop())
+        future.set_result(result)
+        return future
+
+    async def _on_a_thread(self, what: str, function: Callable[[], Any]) -> Any:
+        async def call() -> Any:
+            result = await asyncio.wrap_future(on_new_thread(partial(_called, what, function), "sapwood-call"))
+            return await _awaited(what, result) if inspect.isawaitable(result) else result
+
+        assert self._free_threads is not None
+        async with self._free_threads:  # a thread that is late cannot be ended, so it gives up its place
+            return await self._in_time(what, call())
+
+    async def _in_time(self, what: str, call: Awaitable[Any]) -> Any:
+        task = asyncio.ensure_future(call)
+        try:
+            # Unlike `wait_for`, this does not wait for a late function to heed its cancellation.
+            await asyncio.wait([task], timeout=self._timeout)
+            if not task.done():
+                raise TimedOut(f"{what} did not return within {self._timeout:g} seconds.")
+            return task.result()
+        finally:
+            task.cancel()
 
 
-async def _finish(what: str, result: Awaitable[Any]) -> Any:
+def on_new_thread(function: Callable[[], T], name: str) -> Future[T]:
+    """Unlike an executor's, the thread does not keep the process from ending."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def _called(what: str, function: Callable[[], Any]) -> Any:
+    with user_code(what):
+        return function()
+
+
+async def _awaited(what: str, result: Awaitable[Any]) -> Any:
     with user_code(what):
         return await result
 

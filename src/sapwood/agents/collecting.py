@@ -1,45 +1,45 @@
-"""From examples to scored rows: encode, sample the episodes, and score them."""
+"""From examples to scored rows: sample the episodes, and score them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
 
+from sapwood.agents.driving import Job, drive, result_of
 from sapwood.agents.environments import Environment
-from sapwood.agents.episodes import Episode, Opening, run_episodes
+from sapwood.agents.episodes import Episode, Group, Row
+from sapwood.agents.requests import Requests, TurnSettings
 from sapwood.agents.scoring import Scorer
+from sapwood.agents.tools import TOOL_COUNTS
+from sapwood.agents.turns import Opening, Turns
 from sapwood.chat.encoding import Encoder, Prompt
 from sapwood.chat.messages import Messages
 from sapwood.config.schema import Sampling
 from sapwood.data.examples import Example
-from sapwood.rollouts import Rollouts
-
-#: The episodes of one example.
-Group = list[Episode]
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class SamplingRequest:
-    """How to sample a batch of episodes. `seed` gives the seed of each turn, from the turn's number."""
+    """How to sample a batch of episodes. Temperature 0 is greedy.
+
+    `seed` takes a turn's number, and for a single episode also its example's place in the batch and its own number.
+    """
 
     n: int
     temperature: float
-    seed: Callable[[int], int]
+    seed: Callable[..., int]
 
 
-class EpisodeCollector:
+class Collector:
     """Samples and scores episodes. It holds no model and talks to no other rank, so it can run beside an update.
 
     `settings` is the `[sampling]` section, and `context` the number of tokens that the model can take.
     """
 
-    def __init__(
-        self, encoder: Encoder, environment: Environment, scorer: Scorer, settings: Sampling, context: int
-    ) -> None:
+    def __init__(self, encoder: Encoder, scorer: Scorer, settings: Sampling, context: int) -> None:
         self.encoder = encoder
-        self._environment = environment
         self._scorer = scorer
-        self._max_new_tokens = settings.max_new_tokens
+        self._settings = TurnSettings.of(settings, encoder)
         self._longest_prompt = context - settings.max_new_tokens
         if self._longest_prompt < 1:
             raise ValueError(
@@ -48,98 +48,128 @@ class EpisodeCollector:
             )
         #: The limit for an episode's first prompt. Later turns may fill the context.
         self.max_prompt_tokens = min(self._longest_prompt, encoder.settings.max_prompt_tokens or context)
-        self._stop = [self._stop_token(stop) for stop in settings.stop]
+
+    def sample(self, examples: Sequence[Example], requests: Requests, request: SamplingRequest) -> list[Group]:
+        """Each example's `n` episodes, in a fixed order."""
+        raise NotImplementedError
+
+    def review(self, episodes: Sequence[Episode]) -> tuple[dict[str, int], dict[str, str]]:
+        """What happened in the episodes: counts to log, and warnings by their keys."""
+        raise NotImplementedError
+
+    def score(self, groups: Sequence[Group], temperature: float, step: int = 0) -> list[list[Row]]:
+        """The rows of each group, with their episode's rewards. Each reward function is called once, on all."""
+        episodes = [episode for group in groups for episode in group if episode.stretches]
+        scores = iter(self._scores(episodes, step))
+        rows: list[list[Row]] = [[] for _ in groups]
+        for own, group in zip(rows, groups, strict=True):
+            for number, episode in enumerate(group):
+                if episode.stretches:
+                    own += self._rows(episode, number, next(scores) | {"temperature": temperature})
+        return rows
+
+    def _rows(self, episode: Episode, number: int, shared: Row) -> list[Row]:
+        rows = [stretch.row(self.encoder) | shared for stretch in episode.stretches]
+        if self._has_turns:
+            turns = sum(message["role"] == "assistant" for message in episode.messages)
+            for step, row in enumerate(rows):
+                row |= {"episode": number, "step": step, "sample/turns": turns}
+        return rows
+
+    def _turn_settings(self, request: SamplingRequest) -> TurnSettings:
+        if request.temperature == 0:
+            return self._settings.greedy()
+        return replace(self._settings, temperature=request.temperature)
+
+    @property
+    def _has_turns(self) -> bool:
+        return True
+
+    def _scores(self, episodes: Sequence[Episode], step: int) -> list[Row]:
+        raise NotImplementedError
+
+
+class EpisodeCollector(Collector):
+    """Episodes that start from an example's prompt, and that an `environment` may carry on."""
+
+    def __init__(
+        self, encoder: Encoder, environment: Environment, scorer: Scorer, settings: Sampling, context: int
+    ) -> None:
+        super().__init__(encoder, scorer, settings, context)
+        self._environment = environment
+        self._turns = Turns(encoder, environment, self.max_prompt_tokens, self._longest_prompt)
 
     def conversation(self, example: Example) -> str | Messages:
         return self.encoder.conversation(self._given_prompt(example), example)
 
     def fits(self, example: Example) -> bool:
-        """Whether the prompt's text is short enough. What its images add shows only when it is sampled."""
+        """Whether the prompt's text is short enough. What images and an environment add shows when it is sampled."""
         return self.encoder.fits(self.conversation(example), example, self.max_prompt_tokens)
 
-    def sample(
-        self, examples: Sequence[Example], sample: Callable[..., Rollouts], request: SamplingRequest
-    ) -> list[Group]:
-        """Each example's episodes, or none if its images make it too long. `sample` is a `Sampler`'s method."""
+    def sample(self, examples: Sequence[Example], requests: Requests, request: SamplingRequest) -> list[Group]:
+        settings, n = self._turn_settings(request), request.n
+        openings = {place: self._opening(example) for place, example in enumerate(examples)}
+        openings = {place: one for place, one in openings.items() if len(one.prompt.ids) <= self.max_prompt_tokens}
+        first_turns: Future[list[Row]] | None = None
+        # One request is cheaper, and makes the same batches every time. But a slow turn in it holds up the others.
+        if openings and not self._environment.has_steps and not (self._has_turns and requests.is_concurrent):
+            prompts = [opening.prompt for opening in openings.values()]
+            first_turns = requests.submit(prompts, n, request.seed(0), settings)
 
-        def sample_turn(prompts: Sequence[Prompt], n: int, turn: int) -> Rollouts:
-            media = [prompt.media for prompt in prompts]
-            rows = sample(
-                [prompt.ids for prompt in prompts],
-                n=n,
-                max_new_tokens=self._max_new_tokens,
-                temperature=request.temperature,
-                seed=request.seed(turn),
-                media=media if any(media) else None,
-                stop=self._stop,
+        def sample_turn(row: int, place: int, number: int, turn: int, prompt: Prompt) -> Job[Row]:
+            if turn == 0 and first_turns is not None:
+                return (yield from result_of(first_turns))[row]
+            seed = request.seed(turn, place, number)
+            return (yield from result_of(requests.submit([prompt], 1, seed, settings)))[0]
+
+        groups = [[Episode(example) for _ in range(n)] for example in examples]
+        jobs: list[Job[None]] = []
+        for place, opening in openings.items():
+            for number, episode in enumerate(groups[place]):
+                jobs.append(self._turns.play(episode, opening, partial(sample_turn, len(jobs), place, number)))
+        drive(jobs, requests, self._environment.concurrency)
+        return groups
+
+    def review(self, episodes: Sequence[Episode]) -> tuple[dict[str, int], dict[str, str]]:
+        warnings = {
+            f"too-long:{where}": f"{where}: with its images or its first observation the prompt is too long, over "
+            f"{self.max_prompt_tokens} tokens, and is left out."
+            for where in (episode.example.where for episode in episodes if not episode.stretches)
+        }
+        if not self._environment.tools.functions:
+            return {}, warnings
+        counts = {name: sum(episode.counts[name] for episode in episodes) for name in TOOL_COUNTS}
+        if counts["tools/failed"] > counts["tools/calls"] / 2:
+            problem = next(episode.problem for episode in episodes if episode.problem)
+            warnings["tools"] = (
+                f"Most tool calls failed ({counts['tools/failed']} of {counts['tools/calls']}). Check the tools, and "
+                f"the calls in samples.jsonl. One was answered with: {problem:.300}"
             )
-            _check_samples(rows, prompts, n)
-            return rows
+        return counts, warnings
 
-        openings = {}
-        for index, example in enumerate(examples):
-            conversation = self.conversation(example)
-            prompt = self.encoder.prompt(conversation, example)
-            if len(prompt.ids) <= self.max_prompt_tokens:
-                openings[index] = Opening(example, conversation, prompt)
-        n = request.n
-        episodes = run_episodes(
-            list(openings.values()), n, sample_turn, self.encoder, self._environment, self._longest_prompt
-        )
-        groups = {index: episodes[place * n : (place + 1) * n] for place, index in enumerate(openings)}
-        return [groups.get(index, []) for index in range(len(examples))]
+    @property
+    def _has_turns(self) -> bool:
+        return self._environment.max_turns > 1
 
-    def score(self, groups: Sequence[Group], temperature: float, step: int = 0) -> list[list[Row]]:
-        """Each episode as a row of `Rollouts`, with its rewards. Each reward function is called once, on all."""
-        episodes = [episode for group in groups for episode in group]
-        scores = iter(
-            self._scorer.score(
-                [episode.opening.example for episode in episodes],
-                [self._completion(episode) for episode in episodes],
-                [list(episode.response) for episode in episodes],
-                step,
-            )
+    def _scores(self, episodes: Sequence[Episode], step: int) -> list[Row]:
+        return self._scorer.score(
+            [episode.example for episode in episodes],
+            [self._completion(episode) for episode in episodes],
+            [episode.completion_ids for episode in episodes],
+            step,
+            sampled_ids=[episode.sampled_ids for episode in episodes],
+            from_environment=[episode.reward for episode in episodes] if self._environment.has_steps else None,
         )
-        return [[self._row(episode, temperature) | next(scores) for episode in group] for group in groups]
+
+    def _opening(self, example: Example) -> Opening:
+        conversation = self.conversation(example)
+        return Opening(conversation, self.encoder.prompt(conversation, example))
 
     def _given_prompt(self, example: Example) -> str | Messages:
         return example.values[self.encoder.settings.prompt]
 
     def _completion(self, episode: Episode) -> str | Messages:
         """As in TRL: text for a prompt of text, and messages for one of messages. Several turns are always messages."""
-        if isinstance(self._given_prompt(episode.opening.example), str) and self._environment.max_turns == 1:
+        if isinstance(self._given_prompt(episode.example), str) and not self._has_turns:
             return episode.messages[0]["content"]
         return [dict(message) for message in episode.messages]
-
-    def _row(self, episode: Episode, temperature: float) -> Row:
-        prompt = episode.opening.prompt
-        row: Row = {
-            "prompt": prompt.ids,
-            "response": episode.response,
-            "mask": episode.mask,
-            "rollout_log_probs": episode.log_probs,
-            "temperature": temperature,
-            "truncated": episode.truncated,
-            "prompt_text": self.encoder.text(prompt.ids),
-            "response_text": episode.transcript,
-        }
-        if self._environment.max_turns > 1:
-            row["sample/turns"] = sum(message["role"] == "assistant" for message in episode.messages)
-        if prompt.media is not None:
-            row["media"] = prompt.media
-        return row
-
-    def _stop_token(self, stop: Any) -> int:
-        ids = self.encoder.tokens(stop) if isinstance(stop, str) else [stop]
-        if len(ids) != 1 or type(ids[0]) is not int:
-            raise ValueError(f"`sampling.stop` takes single tokens, as text or ids, and {stop!r} is not one.")
-        return ids[0]
-
-
-def _check_samples(rows: Any, prompts: Sequence[Prompt], n: int) -> None:
-    asked = [prompt.ids for prompt in prompts for _ in range(n)]
-    if not isinstance(rows, Rollouts) or rows["prompt"] != asked or not rows.lengths.all():
-        raise ValueError(
-            f"`sampling.sampler` returned {rows!r:.80} for {len(prompts)} prompts. It must return Rollouts "
-            f"with {n} rows a prompt, in order, each with the prompt as given and a response of some tokens."
-        )

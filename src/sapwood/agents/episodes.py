@@ -1,109 +1,103 @@
-"""Sampling episodes of one turn or several. An episode is one row, with the environment's text masked."""
+"""What an episode leaves behind: its rows, its messages and its counts."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
-from sapwood.agents.environments import Environment, Responder
 from sapwood.chat.encoding import Encoder, Prompt
-from sapwood.chat.messages import Messages, as_messages
+from sapwood.chat.messages import Messages
 from sapwood.data.examples import Example
-from sapwood.rollouts import Rollouts
 from sapwood.rollouts.media import extend_media
 
-#: Takes the prompts, the number of samples for each and the turn's number. Gives the samples, in order.
-SampleTurn = Callable[[Sequence[Prompt], int, int], Rollouts]
+#: A row of `Rollouts`.
+Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Opening:
-    """What comes before an episode's first turn."""
+class Stretch:
+    """One row in the making: a prompt, and the turns and answers that followed it with nothing rewritten."""
 
-    example: Example
-    conversation: str | Messages
-    prompt: Prompt
+    def __init__(self, prompt: Prompt, sampled: Row) -> None:
+        self.prompt = prompt
+        self.response: list[int] = []
+        self.mask: list[bool] = []  # True where the policy wrote the token
+        self.truncated = False
+        self.messages: Messages = []
+        self._policy_version = sampled["policy_version"]
+        # Each is None once a turn has come without it.
+        self._per_token: dict[str, list[Any] | None] = {"rollout_log_probs": [], "sampling_mask": []}
+        self.add_turn(sampled)
+
+    def add_turn(self, sampled: Row) -> None:
+        self._extend(sampled["response"], True, sampled)
+        self.truncated = bool(sampled.get("truncated"))
+
+    def add_answer(self, ids: list[int]) -> None:
+        self._extend(ids, False, {"rollout_log_probs": [0.0] * len(ids), "sampling_mask": [[]] * len(ids)})
+
+    def _extend(self, ids: list[int], is_sampled: bool, columns: Row) -> None:
+        self.response += ids
+        self.mask += [is_sampled] * len(ids)
+        for name, values in self._per_token.items():
+            added = columns.get(name)
+            self._per_token[name] = None if values is None or added is None else values + added
+
+    def followed_by(self, ids: list[int]) -> Prompt:
+        """All that the model has seen and written, and then `ids`."""
+        media = self.prompt.media
+        added = self.response + ids
+        return Prompt(self.prompt.ids + added, None if media is None else extend_media(media, added))
+
+    def row(self, encoder: Encoder) -> Row:
+        row: Row = {
+            "prompt": self.prompt.ids,
+            "response": self.response,
+            "mask": self.mask,
+            "rollout_log_probs": self._per_token["rollout_log_probs"],
+            "truncated": self.truncated,
+            "policy_version": self._policy_version,
+            "prompt_text": encoder.text(self.prompt.ids),
+            "response_text": self._transcript(encoder),
+        }
+        optional = {"sampling_mask": self._per_token["sampling_mask"], "media": self.prompt.media}
+        return row | {name: value for name, value in optional.items() if value is not None}
+
+    def _transcript(self, encoder: Encoder) -> str:
+        if all(self.mask):
+            return encoder.text(self.response)
+        return "\n".join(f"{message['role']}: {_shown(message)}" for message in self.messages)
+
+
+def _shown(message: dict[str, Any]) -> str:
+    calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls", ())]
+    parts = [message.get("reasoning_content"), message.get("content"), *calls]
+    return " ".join(str(part) for part in parts if part)
 
 
 @dataclass
 class Episode:
-    """What has followed an opening so far, as tokens and as messages."""
+    """One attempt at an example. With no `stretches` it is left out."""
 
-    opening: Opening
-    response: list[int] = field(default_factory=list)
-    mask: list[bool] = field(default_factory=list)  # True where the policy wrote the token
-    log_probs: list[float] | None = field(default_factory=list)  # None if the sampler gives none
+    example: Example
+    stretches: list[Stretch] = field(default_factory=list)
+    #: What followed the prompt, as reward functions get it.
     messages: Messages = field(default_factory=list)
-    truncated: bool = False
-    responder: Responder | None = None  # made when the first answer is needed
-
-    def extend(self, ids: list[int], log_probs: list[float] | None, *, sampled: bool) -> None:
-        self.response += ids
-        self.mask += [sampled] * len(ids)
-        self.log_probs = None if self.log_probs is None or log_probs is None else self.log_probs + log_probs
-
-    def next_prompt(self) -> Prompt:
-        """All that the model has seen and written."""
-        first = self.opening.prompt
-        media = None if first.media is None else extend_media(first.media, self.response)
-        return Prompt(first.ids + self.response, media)
+    #: What the environment or the agent itself gave.
+    reward: float | None = None
+    #: Events such as `tools/calls`, by the name that they are logged under.
+    counts: Counter[str] = field(default_factory=Counter)
+    #: The last thing that went wrong in it, in words.
+    problem: str | None = None
 
     @property
-    def transcript(self) -> str:
-        if len(self.messages) == 1:
-            return self.messages[0]["content"]
-        return "\n".join(f"{message['role']}: {message['content']}" for message in self.messages)
+    def completion_ids(self) -> list[int]:
+        return [token for stretch in self.stretches for token in stretch.response]
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        """The tokens that the policy wrote."""
+        pairs = (pair for stretch in self.stretches for pair in zip(stretch.response, stretch.mask, strict=True))
+        return [token for token, is_sampled in pairs if is_sampled]
 
 
-def run_episodes(
-    openings: Sequence[Opening],
-    n: int,
-    sample: SampleTurn,
-    encoder: Encoder,
-    environment: Environment,
-    longest_prompt: int,
-) -> list[Episode]:
-    """`n` episodes from each opening. One ends when nothing answers, or its turns or the model's context run out."""
-    episodes = [Episode(opening) for opening in openings for _ in range(n)]
-    _add_turns(episodes, sample([opening.prompt for opening in openings], n, 0), encoder)
-    running = episodes
-    for turn in range(1, environment.max_turns):
-        running = _add_answers(running, encoder, environment, longest_prompt)
-        if not running:
-            break
-        _add_turns(running, sample([episode.next_prompt() for episode in running], 1, turn), encoder)
-    return episodes
-
-
-def _add_turns(episodes: list[Episode], samples: Rollouts, encoder: Encoder) -> None:
-    for episode, row in zip(episodes, samples, strict=True):
-        episode.extend(row["response"], row.get("rollout_log_probs"), sampled=True)
-        episode.messages.append({"role": "assistant", "content": encoder.text(row["response"])})
-        episode.truncated = bool(row.get("truncated"))
-
-
-def _add_answers(
-    episodes: list[Episode], encoder: Encoder, environment: Environment, longest_prompt: int
-) -> list[Episode]:
-    """Adds the environment's answer to each episode, and returns those that go on."""
-    questions = []
-    for episode in episodes:
-        if episode.responder is None:
-            episode.responder = environment.begin(episode.opening.example)
-        questions.append((episode.responder, as_messages(episode.opening.conversation) + episode.messages))
-
-    going_on = []
-    for episode, answer in zip(episodes, environment.answer(questions), strict=True):
-        if not answer:
-            continue
-        opening = episode.opening
-        before_turn = opening.conversation
-        if not isinstance(before_turn, str):
-            before_turn = before_turn + episode.messages[:-1]
-        end_token = None if episode.truncated else episode.response[-1]
-        ids = encoder.between_turns(before_turn, answer, opening.example, end_token)
-        if len(opening.prompt.ids) + len(episode.response) + len(ids) > longest_prompt:
-            episode.truncated = True
-            continue
-        episode.extend(ids, [0.0] * len(ids), sampled=False)
-        episode.messages += answer
-        going_on.append(episode)
-    return going_on
+#: The episodes of one example.
+Group = list[Episode]

@@ -18,7 +18,7 @@ from sapwood.data.examples import Example, columns_of
 from sapwood.errors import suggest
 
 _BUILT_IN = {"exact": rewards.Exact, "regex": rewards.Regex, "math": rewards.Math, "length": rewards.Length}
-_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "sampled_ids", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
@@ -103,46 +103,61 @@ class Scorer:
         return warnings
 
     def score(
-        self, examples: Sequence[Example], completions: list[Any], completion_ids: list[list[int]], step: int = 0
+        self,
+        examples: Sequence[Example],
+        completions: list[Any],
+        completion_ids: list[list[int]],
+        step: int = 0,
+        *,
+        sampled_ids: list[list[int]] | None = None,
+        from_environment: list[float | None] | None = None,
     ) -> list[dict[str, Any]]:
-        """For each completion, its `reward` (None if it has none) and the columns that are logged."""
-        if not examples or not self.functions:
+        """For each completion, its `reward` (None if it has none) and the columns that are logged.
+
+        `sampled_ids` are the `completion_ids` without an environment's tokens. Rewards `from_environment` count as one
+        more function's.
+        """
+        functions = list(self.functions)
+        if from_environment is not None:
+            functions.append(RewardFunction("environment", 1.0, lambda: from_environment))
+        if not examples or not functions:
             return [{} for _ in examples]
         logged: dict[str, list[float]] = {}
         columns = self._passed([*self._columns, *columns_of(examples)])
         keywords: dict[str, Any] = {name: [example.values.get(name) for example in examples] for name in columns}
         keywords |= {
             # A copy, so that a function that appends the completion to its prompt does not change the data.
-            "prompts": [copy.deepcopy(example.values[self._prompt_column]) for example in examples],
+            "prompts": [copy.deepcopy(example.values.get(self._prompt_column)) for example in examples],
             "completions": completions,
             "completion_ids": completion_ids,
+            "sampled_ids": completion_ids if sampled_ids is None else sampled_ids,
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self._max_steps),
             "log_metric": lambda name, value: logged.setdefault(f"logged/{name}", []).append(float(value)),
             "log_extra": lambda column, values: None,
         }
         began = time.perf_counter()
-        results = call_all((f"The reward `{f.name}`", bind(f.call, keywords)) for f in self.functions)
+        results = call_all((f"The reward `{f.name}`", bind(f.call, keywords)) for f in functions)
         by_function = [
-            _numbers(function.name, result, len(examples))
-            for function, result in zip(self.functions, results, strict=True)
+            _numbers(function.name, result, len(examples)) for function, result in zip(functions, results, strict=True)
         ]
         shared = {name: sum(values) / len(values) for name, values in logged.items()}
         shared["time/reward"] = time.perf_counter() - began
-        return [self._combine(values) | shared for values in zip(*by_function, strict=True)]
+        return [_combine(functions, values) | shared for values in zip(*by_function, strict=True)]
 
     def _passed(self, columns: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(columns) if name not in (self._prompt_column, *_ALWAYS_PASSED)]
 
-    def _combine(self, values: Sequence[float | None]) -> dict[str, Any]:
-        """One completion's columns, from each function's value. A function that gives None is left out of the sum."""
-        columns = {}
-        weighted = []
-        for function, value in zip(self.functions, values, strict=True):
-            columns[f"reward/{function.name}"] = _if_finite(value)
-            if value is not None:
-                weighted.append(function.weight * value)
-        columns["reward"] = _if_finite(sum(weighted)) if weighted else None
-        return columns
+
+def _combine(functions: Sequence[RewardFunction], values: Sequence[float | None]) -> dict[str, Any]:
+    """One completion's columns, from each function's value. A function that gives None is left out of the sum."""
+    columns = {}
+    weighted = []
+    for function, value in zip(functions, values, strict=True):
+        columns[f"reward/{function.name}"] = _if_finite(value)
+        if value is not None:
+            weighted.append(function.weight * value)
+    columns["reward"] = _if_finite(sum(weighted)) if weighted else None
+    return columns
 
 
 def _if_finite(value: float | None) -> float | None:

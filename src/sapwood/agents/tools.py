@@ -1,14 +1,19 @@
 """Finding the tool calls in a model's turn, and running them."""
 
-import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from sapwood.agents.calling import name_of
+from sapwood.agents.calling import Caller, TimedOut, name_of
+from sapwood.agents.driving import Job, result_of
+from sapwood.agents.episodes import Episode
 from sapwood.chat.messages import Messages
+from sapwood.errors import UserCodeError
 
+#: What is counted of the calls, by the name that it is logged under.
+TOOL_COUNTS = ("tools/calls", "tools/failed", "tools/timed_out")
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
@@ -19,23 +24,36 @@ def find_calls(text: str) -> list[str]:
     return [text] if re.match(r'\s*\{\s*"name"', text) else []
 
 
-async def run_calls(tools: Sequence[Callable[..., Any]], calls: Sequence[str]) -> Messages:
-    """A `tool` message for each call, with its result or its error."""
-    by_name = {name_of(tool): tool for tool in tools}
-    answers = []
-    for text in calls:
-        try:
-            call = json.loads(text)
-            if call["name"] not in by_name:
-                raise ValueError(f"there is no such tool. Choose from: {', '.join(by_name)}")
-            arguments = call.get("arguments", call.get("parameters", {}))
-            result = by_name[call["name"]](**arguments)
-            if inspect.isawaitable(result):
-                result = await result
-        except Exception as error:  # a bad call is the model's mistake, and it can learn from the answer
-            result = f"{type(error).__name__}: {error}"
-        answers.append({"role": "tool", "content": str(result)})
-    return answers
+class Tools:
+    """The functions that the model may call. A bad call is the model's mistake, and it can learn from the answer."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]], caller: Caller) -> None:
+        if functions:
+            check_tools(functions)
+        self.functions = list(functions)
+        self._by_name = {name_of(function): function for function in functions}
+        self._caller = caller
+
+    def run(self, calls: Sequence[str], episode: Episode) -> Job[Messages]:
+        """Returns a `tool` message for each call, with its result or its error. The calls run in order."""
+        answers = []
+        for text in calls:
+            episode.counts["tools/calls"] += 1
+            try:
+                call = json.loads(text)
+                result = yield from self._result(call["name"], call.get("arguments", call.get("parameters", {})))
+            except Exception as error:
+                cause = error.__cause__ if isinstance(error, UserCodeError) else error
+                result = episode.problem = f"{type(cause).__name__}: {cause}"
+                episode.counts["tools/failed"] += 1
+                episode.counts["tools/timed_out"] += isinstance(error, TimedOut)
+            answers.append({"role": "tool", "content": str(result)})
+        return answers
+
+    def _result(self, name: str, arguments: Any) -> Job[Any]:
+        if name not in self._by_name:
+            raise ValueError(f"there is no such tool. Choose from: {', '.join(self._by_name)}")
+        return result_of(self._caller.start(f"The tool `{name}`", partial(self._by_name[name], **arguments)))
 
 
 def check_tools(tools: Sequence[Callable[..., Any]]) -> None:

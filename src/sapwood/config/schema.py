@@ -12,6 +12,7 @@ from sapwood.config.section import Section
 from sapwood.errors import require, suggest
 
 MAX_SAMPLES_PER_STEP = 2**20
+MAX_LAG = 64
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -24,16 +25,13 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _only(neutral: tuple[float, ...]) -> AfterValidator:
-    def check(value: float) -> float:
-        if value not in neutral:
-            raise ValueError(
-                "cannot be used for training: the learner scores the whole distribution, so samples from a cut one "
-                "would bias every update. Lower `sampling.temperature` instead."
-            )
-        return value
-
-    return AfterValidator(check)
+def _no_min_p(value: float) -> float:
+    if value:
+        raise ValueError(
+            "cannot be used for training: the learner cannot replay it, so it would bias every update. "
+            "Use `sampling.top_p` or `sampling.top_k` instead."
+        )
+    return value
 
 
 Whole = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
@@ -100,6 +98,9 @@ class Environment(Section):
     function: Any = None
     tools: Items = Field(default_factory=list)
     max_turns: Count = 4
+    threads: Whole = 0
+    timeout: Positive | None = None
+    concurrency: Count | None = None
 
 
 class Sampling(Section):
@@ -109,9 +110,10 @@ class Sampling(Section):
     max_new_tokens: Count = 256
     stop: Items = Field(default_factory=list)
     sampler: Any = None
-    top_p: Annotated[float, _only((1,))] = 1.0
-    top_k: Annotated[int, _only((0, -1))] = 0
-    min_p: Annotated[float, _only((0,))] = 0.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1), BeforeValidator(_not_a_flag)] = 0  # -1 is how vLLM writes none
+    min_p: Annotated[float, AfterValidator(_no_min_p)] = 0.0
+    lag: Annotated[Whole, Field(le=MAX_LAG)] = 0
 
     @model_validator(mode="after")
     def _within_the_limit(self) -> Self:
@@ -203,7 +205,7 @@ class Log(Section):
     samples: Whole = 4
     entropy: bool = False
     ignore: Annotated[
-        list[Literal["equal-rewards", "not-finite", "cut-off", "entropy", "clipped", "sampler", "skipped"]],
+        list[Literal["equal-rewards", "not-finite", "cut-off", "entropy", "clipped", "sampler", "skipped", "tools"]],
         BeforeValidator(_listed),
     ] = Field(default_factory=list)
     tensorboard: bool = False

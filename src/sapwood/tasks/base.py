@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -49,8 +50,8 @@ class Task:
     """Where a run's scored rollouts come from. Subclass it, write `collect`, and name the class in `task.name`.
 
     The trainer calls `load_policy`, `warm_up`, `rehearse` and `evaluate`, then `collect` in each step, and at the end
-    `evaluate` and `finish`. A task finds the run's settings in `config`, its own keys in `options`, and the run's
-    folder in `folder`.
+    `evaluate`, `finish` and `close`. A task finds the run's settings in `config`, its own keys in `options`, and the
+    run's folder in `folder`.
 
     Under torchrun every rank makes every call and works on its `share`. A task keeps no random state: it takes
     all randomness from `seed`, so that a resumed run draws what the unbroken one would have.
@@ -62,6 +63,9 @@ class Task:
     measure = "reward"
     #: Whether the policy being trained writes the rollouts.
     on_policy = True
+    #: Those of `sampling.lag`, `sampling.top_k`, `sampling.top_p` and `agent.function` that the task acts on. A run
+    #: that sets any other of them is refused.
+    honours: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, config: Config, folder: Path) -> None:
         """Check settings and read data here, before the model loads. The run's `folder` may not exist yet."""
@@ -72,6 +76,8 @@ class Task:
         self.warnings: dict[str, str] = {}
         #: JSON values that a resumed run must find unchanged, such as a digest of the data.
         self.identity: dict[str, Any] = {}
+        #: Amounts to log with the step in which they arise, by name. The trainer adds them up over the ranks.
+        self.totals: defaultdict[str, float] = defaultdict(float)
         self._teacher: Learner | None = None
 
     @property
@@ -127,6 +133,9 @@ class Task:
 
     def finish(self, learner: Learner) -> None:
         """Writes anything else that belongs in the run's folder."""
+
+    def close(self) -> None:
+        """Frees what the task holds. It is called however the run ends, so it must not wait for other ranks."""
 
     def seed(self, *keys: int | str) -> int:
         """A 32-bit seed that depends only on the run's seed and `keys`."""

@@ -1,5 +1,6 @@
 """The usual task: prompts from data, samples from the policy, rewards from functions."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -7,19 +8,22 @@ from pathlib import Path
 from statistics import fmean
 
 from sapwood import advantages
-from sapwood.agents.collecting import EpisodeCollector, Row, SamplingRequest
+from sapwood.agents.collecting import Collector, EpisodeCollector, SamplingRequest
 from sapwood.agents.environments import Environment
+from sapwood.agents.episodes import Group, Row
+from sapwood.agents.requests import Requests
 from sapwood.agents.scoring import Scorer, load_rewards
 from sapwood.chat.messages import prompt_of
 from sapwood.config import Config
 from sapwood.data.examples import Example, columns_of
 from sapwood.data.splits import prompt_key, read_splits
-from sapwood.distributed import rank, together
+from sapwood.distributed import rank, together, world_size
 from sapwood.learner import Learner
 from sapwood.policies import Policy
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.base import Draw, Outcome
-from sapwood.tasks.samplers import RunSampler
+from sapwood.tasks.lagging import Lookahead
+from sapwood.tasks.samplers import RunSampler, build_sampler
 from sapwood.tasks.text import EVAL_CHUNK, TextTask, context_length
 
 
@@ -32,7 +36,18 @@ class _Prepared:
     held_out: list[Example]
 
 
+@dataclass(frozen=True)
+class _Sampled:
+    """This rank's part of a draw: the groups' ids and episodes, and greedy episodes if the advantage needs them."""
+
+    group_ids: list[int]
+    groups: list[Group]
+    greedy: list[Group]
+
+
 class Prompts(TextTask):
+    honours = frozenset({"sampling.lag", "sampling.top_k", "sampling.top_p"})
+
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config, folder)
         project = config.project
@@ -40,13 +55,15 @@ class Prompts(TextTask):
         self.environment = Environment(
             project.load(config.environment.function, "environment.function"),
             [project.load(tool, "environment.tools") for tool in config.environment.tools],
-            config.environment.max_turns,
+            **config.environment.model_dump(include={"max_turns", "threads", "timeout", "concurrency"}),
         )
-        self._sampler = RunSampler(config.sampling.sampler, project)
+        self._sampler = RunSampler(build_sampler(config.sampling, project), lags=config.sampling.lag > 0)
+        self._lookahead: Lookahead[_Sampled] = Lookahead(self._sampler.requests)
         self._needs_greedy_reward = "reward_baseline" in self._estimator_needs()
-        if not functions and config.teacher.model is None:
+        self._has_rewards = bool(functions) or self.environment.has_steps
+        if not self._has_rewards and config.teacher.model is None:
             raise ValueError('`reward.functions` is missing. Name one under [reward]: functions = ["rewards.py:name"].')
-        if not functions:
+        if not self._has_rewards:
             self.measure = "teacher's less policy's log-prob, per token"
 
         self.train, held_out = self.read()
@@ -71,22 +88,37 @@ class Prompts(TextTask):
     def rehearse(self, learner: Learner) -> None:
         prepared = self._prepared(learner.policy)
         examples = (prepared.train or prepared.held_out)[:2]
-        self._scored_groups(learner, self.share(examples), self._request(2, "rehearsal"), steps_done=0)
+        groups = self._scored_groups(learner, self.share(examples), self._request(2, "rehearsal"), steps_done=0)
+        with together():
+            if self.config.sampling.lag and any(row["rollout_log_probs"] is None for rows in groups for row in rows):
+                raise ValueError(
+                    "`sampling.lag` needs `rollout_log_probs` from `sampling.sampler`, to correct for older weights."
+                )
 
     def collect(self, learner: Learner, draw: Draw) -> Rollouts:
-        picked = self.pick(self._prepared(learner.policy).train, draw)
-        examples = [example for _, example in picked]
-        request = self._request(self.config.sampling.n, "train", draw.index)
-        groups = self._scored_groups(learner, examples, request, draw.step - 1)
-        for (group_id, _), rows in zip(picked, groups, strict=True):
+        prepared, steps_done = self._prepared(learner.policy), draw.step - 1
+        self._sampler.update_weights(learner, steps_done)
+        if self.config.sampling.lag:
+            self._sampler.keep_collecting()
+        with together():
+            if self.config.sampling.lag:
+                sampled = self._take_lagged(prepared, draw)
+            else:
+                with self._sampler.sampling() as requests:
+                    sampled = self._sample_draw(prepared, draw.index, requests)
+            groups = self._score(prepared.collector, sampled.groups, self.config.sampling.temperature, steps_done)
+            greedy = prepared.collector.score(sampled.greedy, 0, steps_done)
+        for group_id, rows in zip(sampled.group_ids, groups, strict=True):
             for row in rows:
                 row["group"] = group_id
-        if self._needs_greedy_reward:
-            greedy = self._scored_groups(learner, examples, self._request(1, "greedy", greedy=True), draw.step - 1)
-            for rows, greedy_rows in zip(groups, greedy, strict=True):
-                for row in rows:
-                    row["reward_baseline"] = greedy_rows[0].get("reward")
+        for rows, greedy_rows in zip(groups, greedy, strict=self._needs_greedy_reward):
+            for row in rows:
+                row["reward_baseline"] = greedy_rows[0].get("reward") if greedy_rows else None
         return Rollouts.from_rows(row for rows in groups for row in rows)
+
+    def close(self) -> None:
+        self._lookahead.close()
+        self._sampler.close()
 
     def evaluate(self, learner: Learner, step: int) -> list[Outcome]:
         held_out = self._prepared(learner.policy).held_out
@@ -97,32 +129,51 @@ class Prompts(TextTask):
             if self.config.eval.temperature is not None:
                 request = replace(request, temperature=self.config.eval.temperature)
             groups = self._scored_groups(learner, self.share(held_out[first : first + EVAL_CHUNK]), request, step)
-            if not self.scorer.functions:
+            if not self._has_rewards:
                 self._reward_by_teacher(learner, [row for rows in groups for row in rows])
             outcomes += [_outcome(rows) for rows in groups if rows]
         return outcomes
 
     def _request(self, n: int, *seed_keys: int | str, greedy: bool = False) -> SamplingRequest:
         temperature = 0 if greedy else self.config.sampling.temperature
-        return SamplingRequest(n, temperature, seed=lambda turn: self.seed(*seed_keys, turn, rank()))
+        return SamplingRequest(n, temperature, lambda turn, *episode: self.seed(*seed_keys, turn, rank(), *episode))
+
+    def _sample_draw(self, prepared: _Prepared, index: int, requests: Requests) -> _Sampled:
+        picked = self.pick(prepared.train, Draw(0, index))  # only the index matters, and its step is not yet known
+        sample = partial(prepared.collector.sample, [example for _, example in picked], requests)
+        groups = sample(self._request(self.config.sampling.n, "train", index))
+        greedy = sample(self._request(1, "greedy", greedy=True)) if self._needs_greedy_reward else []
+        return _Sampled([group_id for group_id, _ in picked], groups, greedy)
+
+    def _take_lagged(self, prepared: _Prepared, draw: Draw) -> _Sampled:
+        """Every step takes a draw or more, so one that starts `lag` draws early is at most `lag` steps old."""
+        ahead = min(self.config.sampling.lag, self.config.steps - draw.step)
+        for index in range(draw.index, draw.index + ahead + 1):
+            self._lookahead.start(index, partial(self._sample_draw, prepared))
+        began = time.perf_counter()
+        sampled = self._lookahead.take(draw.index)
+        # The trainer adds these up, which gives the mean over the ranks.
+        self.totals["time/learner_waiting"] += (time.perf_counter() - began) / world_size()
+        self.totals["time/sampler_waiting"] += self._lookahead.take_idle_seconds() / world_size()
+        return sampled
 
     def _scored_groups(
         self, learner: Learner, examples: Sequence[Example], request: SamplingRequest, steps_done: int
     ) -> list[list[Row]]:
-        """The rows of each example, or none if its images make it too long. Every rank must call it."""
+        """The rows of each example, sampled at the current weights. Every rank must call it."""
         collector = self._prepared(learner.policy).collector
         self._sampler.update_weights(learner, steps_done)
         with together():
-            with self._sampler.sampling(learner) as sample:
-                episodes = collector.sample(examples, sample, request)
-            groups = collector.score(episodes, request.temperature, steps_done)
-        for example, rows in zip(examples, groups, strict=True):
-            if not rows:
-                self.warnings[f"too-long:{example.where}"] = (
-                    f"{example.where}: with its images the prompt is too long, over {collector.max_prompt_tokens} "
-                    "tokens, and is left out."
-                )
-        return groups
+            with self._sampler.sampling() as requests:
+                groups = collector.sample(examples, requests, request)
+            return self._score(collector, groups, request.temperature, steps_done)
+
+    def _score(self, collector: Collector, groups: list[Group], temperature: float, steps_done: int) -> list[list[Row]]:
+        counts, warnings = collector.review([episode for group in groups for episode in group])
+        for name, count in counts.items():
+            self.totals[name] += count
+        self.warnings |= {key: text for key, text in warnings.items() if key not in self.config.log.ignore}
+        return collector.score(groups, temperature, steps_done)
 
     def _reward_by_teacher(self, learner: Learner, rows: list[Row]) -> None:
         assert self.teacher is not None
@@ -133,7 +184,7 @@ class Prompts(TextTask):
             row["reward"] = float((teacher - student).sum()) / max(1, sum(row["mask"]))
 
     def _prepare(self, policy: Policy) -> _Prepared:
-        encoder = self.encoder_for(policy, self.environment.tools)
+        encoder = self.encoder_for(policy, self.environment.tools.functions)
         collector = EpisodeCollector(
             encoder, self.environment, self.scorer, self.config.sampling, context_length(policy)
         )
@@ -179,6 +230,6 @@ class Prompts(TextTask):
 
 def _outcome(rows: list[Row]) -> Outcome:
     """One held-out prompt's mean reward, with its first sample."""
-    rewards = [row["reward"] for row in rows if row["reward"] is not None]
+    rewards = [row["reward"] for row in rows if not row.get("step") and row["reward"] is not None]
     reward = fmean(rewards) if rewards else None
     return Outcome(reward, prompt=rows[0]["prompt_text"], response=rows[0]["response_text"])

@@ -59,6 +59,8 @@ class RolloutFile(TextTask):
 class EvaluatedRolloutFile(RolloutFile, Prompts):
     """Trains as `RolloutFile` does, and evaluates on `data.eval` as `Prompts` does."""
 
+    honours = Prompts.honours - {"sampling.lag"}
+
     def read(self) -> tuple[list[Example], list[Example]]:
         return [], read_held_out(self.config.data, self.config.project)
 

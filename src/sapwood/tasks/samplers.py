@@ -1,52 +1,101 @@
 """The sampler that a run's settings name, and how the ranks use it together."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from sapwood.agents.requests import BatchedRequests, ConcurrentRequests, Requests
 from sapwood.config.project import Project
-from sapwood.distributed import all_gather
+from sapwood.config.schema import Sampling
+from sapwood.distributed import all_gather, world_size
 from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
-from sapwood.sampling.background import BuiltinSampler
-from sapwood.sampling.protocol import Sampler
+from sapwood.sampling import BuiltinSampler
+from sapwood.sampling.protocol import ConcurrentSampler, Sampler
+
+
+def build_sampler(settings: Sampling, project: Project) -> Sampler:
+    """The sampler that the `[sampling]` section names."""
+    if not settings.sampler:
+        return BuiltinSampler(copy_weights=settings.lag > 0)
+    sampler = project.load(settings.sampler, "sampling.sampler")
+    if isinstance(sampler, type):
+        sampler = sampler()
+    if not isinstance(sampler, Sampler):
+        raise ValueError(
+            f"`sampling.sampler` must have the methods `sample` and `update_weights`; {sampler!r} lacks one."
+        )
+    return sampler
 
 
 class RunSampler:
-    """Keeps a `Sampler` up to date, and holds the collective calls that sampling needs, so that episodes make none."""
+    """Keeps a `Sampler` up to date, and holds the collective calls that sampling needs, so that episodes make none.
 
-    def __init__(self, name: Any, project: Project) -> None:
-        self._is_built_in = not name
-        sampler = project.load(name or BuiltinSampler, "sampling.sampler")
-        if isinstance(sampler, type):
-            sampler = sampler()
-        if not isinstance(sampler, Sampler):
+    If it `lags`, it also samples while the learner steps.
+    """
+
+    def __init__(self, sampler: Sampler, lags: bool = False) -> None:
+        self._sampler = sampler
+        self._concurrent = sampler if isinstance(sampler, ConcurrentSampler) else None
+        self._lags = lags
+        if lags and self._concurrent is None and world_size() > 1:
             raise ValueError(
-                f"`sampling.sampler` must have the methods `sample` and `update_weights`; {sampler!r} lacks one."
+                "Under torchrun, `sampling.lag` needs a sampler with `submit`, such as vLLM. One with only `sample` "
+                "may make collective calls, which cannot run beside those of an update."
             )
-        self._sampler: Any = sampler
-        self._policy_version: int | None = None
+        self._policy_version = -1
+        self._one_call_at_a_time = threading.Lock()  # for a sampler that knows nothing of threads
+        self._until_closed = ExitStack()
+        self._is_collecting = False
+        if self._concurrent is not None:
+            self._until_closed.callback(self._concurrent.close)
 
     def update_weights(self, learner: Learner, steps_done: int) -> None:
+        """Every rank must call it."""
         if self._policy_version != steps_done:
-            self._sampler.update_weights(learner)
-            self._policy_version = steps_done
+            with self._one_call_at_a_time:
+                self._sampler.update_weights(learner)
+                self._policy_version = steps_done
+
+    def keep_collecting(self) -> None:
+        """From now on `requests` may be used at any time, and on any thread. Every rank must call it."""
+        if self._concurrent is not None and not self._is_collecting:
+            self._until_closed.enter_context(self._concurrent.collecting())
+        self._is_collecting = True
+
+    def requests(self) -> Requests:
+        """For one batch of episodes."""
+        if self._concurrent is not None:
+            return ConcurrentRequests(self._concurrent.submit, lambda: self._policy_version)
+        sample = self._sample_in_turn if self._lags else self._announce_and_sample
+        return BatchedRequests(sample, lambda: self._policy_version)
+
+    def close(self) -> None:
+        self._until_closed.close()
 
     @contextmanager
-    def sampling(self, learner: Learner) -> Iterator[Callable[..., Rollouts]]:
-        """Gives a `sample` that each rank may call as often as it likes. Every rank must enter."""
-        if self._is_built_in:
-            with self._sampler.collecting():
-                yield self._sampler.sample
+    def sampling(self) -> Iterator[Requests]:
+        """Gives `requests`, of which each rank may make as many as it likes. Every rank must enter."""
+        if self._is_collecting:
+            yield self.requests()
+            return
+        if self._concurrent is not None:
+            with self._concurrent.collecting():
+                yield self.requests()
             return
         # A user's sampler is promised that every rank makes every call, so it may hold collective calls itself.
         try:
-            yield self._announce_and_sample
+            yield self.requests()
         except Exception:
             self._follow_other_ranks()
             raise
         if (error := self._follow_other_ranks()) is not None:
             raise error
+
+    def _sample_in_turn(self, prompts: Sequence[Sequence[int]], **settings: Any) -> Rollouts:
+        with self._one_call_at_a_time:
+            return self._sampler.sample(prompts, **settings)
 
     def _announce_and_sample(self, prompts: Sequence[Sequence[int]], **settings: Any) -> Rollouts:
         all_gather(settings | {"media": None})

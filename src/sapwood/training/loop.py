@@ -24,13 +24,14 @@ from sapwood.training.display import Display
 from sapwood.training.monitor import MonitorMemory
 from sapwood.training.resuming import find_start, settings_of, with_resolved_settings
 from sapwood.training.scoring import ScoringPasses
-from sapwood.training.signals import Stopped, deferred_signals
+from sapwood.training.signals import Stopped, deferred_signals, unwinding_on_sigterm
 
 
 def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: bool) -> Run:
     began = time.perf_counter()
     distributed.start()
     with ExitStack() as stack:
+        stack.enter_context(unwinding_on_sigterm())
         folder = Folder(out, name, stack, may_hold_a_run=resume or overwrite)
         display = Display(given.log, speaks=rank() == 0)
         algorithm = setup.build_algorithm(given)
@@ -38,6 +39,7 @@ def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: boo
         config = with_resolved_settings(given, earlier)
         with together():
             task = setup.build_task(config, folder.path, algorithm.compares_groups)
+            stack.callback(task.close)
         settings = settings_of(given, task.identity, algorithm.has_reference)
         start = find_start(folder.path, earlier, settings)
         if start.finished:
@@ -173,6 +175,7 @@ class Trainer:
     def collect(self) -> tuple[Rollouts, Rollouts, int]:
         """All that the task gave, what the filters kept, and how many draws it took to fill the batch."""
         collected, kept = [], Rollouts()
+        self.task.totals.clear()  # an evaluation's belong to no step
         for attempt in range(1 + self.config.filter.refills):
             index = self.state.draws + attempt
             set_seed(self.task.seed("draw", index, rank()))  # for users' code that draws from the global generators
@@ -186,7 +189,9 @@ class Trainer:
         return Rollouts.concat(collected), kept, len(collected)
 
     def describe(self, collected: Rollouts, kept: Rollouts, scoring: ScoringPasses) -> dict[str, Any]:
-        metrics = measures.describe(collected)
+        metrics = measures.describe(collected) | measures.summed(self.task.totals)
+        if self.config.sampling.lag:
+            metrics |= measures.lag(collected, self.state.step)
         metrics["groups/collected"] = measures.count_groups(collected)
         metrics["groups/kept"] = measures.count_groups(kept)
         if self.config.log.entropy:

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -70,6 +70,18 @@ def shuffle_rewards(batch: Rollouts, seed: int) -> Rollouts:
     episodes = Episodes(batch, "reward.shuffle")
     rewards = random.Random(seed).sample(episodes.rewards.tolist(), len(episodes.rewards))
     return batch.with_columns(reward=[rewards[episode] for episode in episodes.of_row])
+
+
+def lag(batch: Rollouts, steps_done: int) -> dict[str, float]:
+    """By how many steps the weights that began each row are behind the learner's."""
+    versions = [version for own in all_gather(batch.column("policy_version")) for version in own if version is not None]
+    return {"lag/mean": steps_done - fmean(versions), "lag/max": steps_done - min(versions)} if versions else {}
+
+
+def summed(totals: Mapping[str, float]) -> dict[str, float]:
+    of_ranks = all_gather(dict(totals))
+    names = sorted({name for own in of_ranks for name in own})
+    return {name: sum(own.get(name, 0) for own in of_ranks) for name in names}
 
 
 def count_groups(batch: Rollouts) -> int:

@@ -115,7 +115,7 @@ class Monitor:
             return None
         return (
             f"The sampler and the learner are apart: their log-probs differ by {gap:.2g} a token. Give the sampler the "
-            "current weights and the same temperature, with no top-p or top-k; or add `[correction.reweight]`."
+            "current weights and the run's sampling settings, and no others; or add `[correction.reweight]`."
         )
 
     def _skipped(self, metrics: Metrics) -> str | None:

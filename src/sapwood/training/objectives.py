@@ -1,12 +1,15 @@
 """The loss and the advantage estimator that the settings name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sapwood import advantages, correction, losses
 from sapwood.config.project import Project, check_options, construct
 from sapwood.config.schema import Advantage, Choice, Correction, Weighted
+from sapwood.losses.base import Sum
+from sapwood.losses.policy import PolicyLoss
 from sapwood.rollouts import Rollouts
 
 Estimator = Callable[[Rollouts], Rollouts]
@@ -38,6 +41,26 @@ def build_loss(
         if term.weight:
             total = total + term.weight * loss
     return total
+
+
+def decoupled(loss: losses.Loss) -> losses.Loss:
+    """The loss for rows that older weights sampled: each policy term is weighted as `DecoupledPPO` is."""
+    terms = tuple((scale, _with_behaviour_weights(term)) for scale, term in loss.terms)
+    if not any("rollout_log_probs" in term.needs for _, term in terms):
+        raise ValueError(
+            f"`sampling.lag` needs a loss that can correct for the older weights that sampled, and `{loss.names[0]}` "
+            "cannot. Use a policy loss such as `ppo`, or leave `sampling.lag` out."
+        )
+    return Sum(terms)
+
+
+def _with_behaviour_weights(term: losses.Term) -> losses.Term:
+    if not isinstance(term, PolicyLoss) or isinstance(term, losses.DecoupledPPO):
+        return term
+    rules = term.correction if isinstance(term.correction, Sequence) else (term.correction,)
+    if any(isinstance(rule, correction.Reweight) for rule in rules):
+        return term
+    return replace(term, correction=(correction.Reweight(high=None), *rules))
 
 
 def build_estimator(choice: Advantage, project: Project) -> Estimator | None:

@@ -18,7 +18,7 @@ from sapwood.runs.folder import EarlierRun, step_of
 # These may change between one start and the next.
 _MAY_CHANGE = re.compile(
     r"steps|eval\.every|(checkpoint|export|log)\..*|update\.(max_tokens|mesh|offload|sequence_parallel)"
-    r"|policy\.(device|activation_checkpointing)"
+    r"|policy\.(device|activation_checkpointing)|environment\.(threads|timeout|concurrency)"
 )
 
 
@@ -66,7 +66,9 @@ def find_start(folder: Path, earlier: EarlierRun, settings: dict[str, Any]) -> S
     if earlier.record is None:
         return Start()
     summary, checkpoints, steps = earlier.summary, earlier.checkpoints, settings["steps"]
-    old = earlier.record["settings"]
+    # A run has no record of the keys that are newer than it, and it behaved as their defaults do.
+    defaults = settings_of(Config(), {}, has_reference=False)
+    old = {key: value for key, value in defaults.items() if key in settings} | earlier.record["settings"]
     changed = [key for key in {**old, **settings} if old.get(key) != settings.get(key)]
     changes = [f"`{key}` was {json.dumps(old.get(key))} and is now {json.dumps(settings.get(key))}" for key in changed]
     if summary is None and not checkpoints:

@@ -14,7 +14,7 @@ from sapwood.tasks.rollout_file import EvaluatedRolloutFile, RolloutFile
 from sapwood.tasks.supervised import Chats, Pairs
 from sapwood.training.algorithm import Algorithm
 from sapwood.training.monitor import Monitor, MonitorMemory, RunFacts
-from sapwood.training.objectives import build_estimator, build_loss
+from sapwood.training.objectives import build_estimator, build_loss, decoupled
 from sapwood.training.schedule import RateSchedule
 
 _TASKS = {"prompts": Prompts, "chats": Chats, "pairs": Pairs}
@@ -25,6 +25,8 @@ def build_algorithm(config: Config) -> Algorithm:
     loss = build_loss(
         config.loss, config.terms, config.correction, max_new_tokens=config.sampling.max_new_tokens, project=project
     )
+    if config.sampling.lag:
+        loss = decoupled(loss)
     estimator = build_estimator(config.advantage, project)
     algorithm = Algorithm(loss, estimator, extra_needs=config.advantage.needs, kl=config.kl, filters=config.filter)
     if "teacher_log_probs" in algorithm.needs and config.teacher.model is None and config.data.rollouts is None:
@@ -40,6 +42,7 @@ def build_task(config: Config, folder: Path, compares_groups: bool) -> Task:
         kind = RolloutFile if config.data.eval is None else EvaluatedRolloutFile
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise ValueError(f"`task.name` must name a subclass of `sapwood.tasks.Task`, not {kind!r:.60}.")
+    _refuse_unhonoured(config, kind)
     if kind.on_policy and config.sampling.n == 1 and (compares_groups or config.filter.uniform):
         raise ValueError(
             f"`sampling.n` is 1, but `{config.algorithm}` compares a prompt's samples with each other, so "
@@ -49,6 +52,21 @@ def build_task(config: Config, folder: Path, compares_groups: bool) -> Task:
     if isinstance(task, RolloutFile) and compares_groups:
         task.check_groups()
     return task
+
+
+def _refuse_unhonoured(config: Config, kind: type[Task]) -> None:
+    sampling = config.sampling
+    is_set = {
+        "sampling.lag": sampling.lag > 0,
+        "sampling.top_k": sampling.top_k > 0,
+        "sampling.top_p": sampling.top_p < 1,
+    }
+    for key in is_set:
+        if is_set[key] and key not in kind.honours:
+            raise ValueError(
+                f"`{key}` is for runs that sample from a language model on prompts, and the task `{kind.__name__}` "
+                "does not act on it. Leave it out."
+            )
 
 
 def build_schedule(config: Config) -> RateSchedule:
@@ -75,7 +93,7 @@ def build_monitor(config: Config, algorithm: Algorithm, memory: MonitorMemory) -
         learns_from_rewards=algorithm.learns_from_rewards,
         compares_groups=algorithm.compares_groups,
         one_optimizer_step=config.update.epochs == config.update.minibatches == 1,
-        reweights=config.correction.reweight is not None,
+        reweights=config.correction.reweight is not None or config.sampling.lag > 0,
     )
     return Monitor(facts, config.log.ignore, memory)
 
