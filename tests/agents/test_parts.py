@@ -46,8 +46,10 @@ def test_an_environment_answers_with_its_function_or_its_tools():
     environment = Environment(lambda messages, secret: None if messages[-1]["content"] == secret else "no", [double])
     session = Session(environment, Episode(Example({"secret": "42"})))
     turns = ["41", "42", '<tool_call>{"name": "double", "arguments": {"x": 21}}</tool_call>']
-    answers = [finished(session.answer([{"role": "assistant", "content": turn}])) for turn in turns]
-    assert answers == [[{"role": "user", "content": "no"}], [], [{"role": "tool", "content": "42"}]]
+    encoder = Encoder(tiny_tokenizer(), tools=[double])
+    replies = [encoder.read([1], encoder.tokens(turn)) for turn in turns]
+    answers = [finished(session.answer([reply.message], reply)) for reply in replies]
+    assert answers == [[{"role": "user", "content": "no"}], [], [{"role": "tool", "name": "double", "content": "42"}]]
 
 
 def test_collecting_makes_no_collective_call(monkeypatch):

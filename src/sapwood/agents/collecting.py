@@ -131,8 +131,9 @@ class EpisodeCollector(Collector):
         return groups
 
     def review(self, episodes: Sequence[Episode]) -> tuple[dict[str, int], dict[str, str]]:
+        added = "its first observation" if self._environment.has_steps else "its images"
         warnings = {
-            f"too-long:{where}": f"{where}: with its images or its first observation the prompt is too long, over "
+            f"too-long:{where}": f"{where}: with {added} the prompt is too long, over "
             f"{self.max_prompt_tokens} tokens, and is left out."
             for where in (episode.example.where for episode in episodes if not episode.stretches)
         }

@@ -9,8 +9,9 @@ from typing import Any
 from sapwood.agents.calling import Caller, bind, is_async, name_of, required_keywords
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
-from sapwood.agents.tools import Tools, find_calls
+from sapwood.agents.tools import Tools
 from sapwood.chat.messages import Messages
+from sapwood.chat.reading import Reply
 from sapwood.errors import suggest
 
 
@@ -89,15 +90,15 @@ class Session:
             return []
         return self._as_messages((yield from self._call(bind(self._instance.reset, copy.deepcopy(columns)))))
 
-    def answer(self, messages: Messages) -> Job[Messages]:
-        """Returns the messages that follow the conversation, or none if it is over."""
+    def answer(self, messages: Messages, reply: Reply) -> Job[Messages]:
+        """Returns the messages that follow the conversation, whose last turn is `reply`, or none if it is over."""
         environment = self._environment
-        if environment.tools.functions and (calls := find_calls(messages[-1]["content"])):
-            return (yield from environment.tools.run(calls, self._episode))
+        if environment.tools.functions and (reply.calls or reply.error):
+            return (yield from environment.tools.run(reply, self._episode))
         if environment.function is None:
             return []
         if environment.has_steps:
-            return self._after_step((yield from self._call(partial(self._instance.step, messages[-1]["content"]))))
+            return self._after_step((yield from self._call(partial(self._instance.step, reply.message["content"]))))
         messages = copy.deepcopy(messages)
         if self._instance is None:
             call = bind(environment.function, self._episode.example.values | {"messages": messages})

@@ -21,7 +21,8 @@ class Stretch:
         self.response: list[int] = []
         self.mask: list[bool] = []  # True where the policy wrote the token
         self.truncated = False
-        self.messages: Messages = []
+        #: Who said what, for showing.
+        self.transcript: list[tuple[str, str]] = []
         self._policy_version = sampled["policy_version"]
         # Each is None once a turn has come without it.
         self._per_token: dict[str, list[Any] | None] = {"rollout_log_probs": [], "sampling_mask": []}
@@ -30,6 +31,7 @@ class Stretch:
     def add_turn(self, sampled: Row) -> None:
         self._extend(sampled["response"], True, sampled)
         self.truncated = bool(sampled.get("truncated"))
+        self._routed_experts = sampled.get("routed_experts")  # they cover the prompt, and so the earlier turns
 
     def add_answer(self, ids: list[int]) -> None:
         self._extend(ids, False, {"rollout_log_probs": [0.0] * len(ids), "sampling_mask": [[]] * len(ids)})
@@ -56,21 +58,19 @@ class Stretch:
             "truncated": self.truncated,
             "policy_version": self._policy_version,
             "prompt_text": encoder.text(self.prompt.ids),
-            "response_text": self._transcript(encoder),
+            "response_text": self._response_text(),
         }
-        optional = {"sampling_mask": self._per_token["sampling_mask"], "media": self.prompt.media}
+        optional = {
+            "sampling_mask": self._per_token["sampling_mask"],
+            "media": self.prompt.media,
+            "routed_experts": self._routed_experts,
+        }
         return row | {name: value for name, value in optional.items() if value is not None}
 
-    def _transcript(self, encoder: Encoder) -> str:
-        if all(self.mask):
-            return encoder.text(self.response)
-        return "\n".join(f"{message['role']}: {_shown(message)}" for message in self.messages)
-
-
-def _shown(message: dict[str, Any]) -> str:
-    calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls", ())]
-    parts = [message.get("reasoning_content"), message.get("content"), *calls]
-    return " ".join(str(part) for part in parts if part)
+    def _response_text(self) -> str:
+        if len(self.transcript) == 1:
+            return self.transcript[0][1]
+        return "\n".join(f"{role}: {text}" for role, text in self.transcript)
 
 
 @dataclass

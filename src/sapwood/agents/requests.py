@@ -11,7 +11,7 @@ from sapwood.config.schema import Sampling
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.sampling_mask import MAX_KEPT
 
-_SAMPLED_COLUMNS = ("truncated", "rollout_log_probs", "sampling_mask")
+_SAMPLED_COLUMNS = ("truncated", "rollout_log_probs", "sampling_mask", "routed_experts")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
-"""Finding the tool calls in a model's turn, and running them."""
+"""Running the tools that a model calls."""
 
-import json
-import re
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,18 +9,11 @@ from sapwood.agents.calling import Caller, TimedOut, name_of
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
 from sapwood.chat.messages import Messages
+from sapwood.chat.reading import Reply
 from sapwood.errors import UserCodeError
 
 #: What is counted of the calls, by the name that it is logged under.
 TOOL_COUNTS = ("tools/calls", "tools/failed", "tools/timed_out")
-_TOOL_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-
-
-def find_calls(text: str) -> list[str]:
-    """The JSON text of each call: between `<tool_call>` tags, or the whole turn if it is a bare call."""
-    if tagged := _TOOL_CALL.findall(text):
-        return tagged
-    return [text] if re.match(r'\s*\{\s*"name"', text) else []
 
 
 class Tools:
@@ -34,20 +26,24 @@ class Tools:
         self._by_name = {name_of(function): function for function in functions}
         self._caller = caller
 
-    def run(self, calls: Sequence[str], episode: Episode) -> Job[Messages]:
-        """Returns a `tool` message for each call, with its result or its error. The calls run in order."""
+    def run(self, reply: Reply, episode: Episode) -> Job[Messages]:
+        """Returns a `tool` message for each of the reply's calls, with its result or its error. They run in order."""
+        if reply.error is not None:
+            episode.counts.update(["tools/calls", "tools/failed"])
+            episode.problem = reply.error
+            return [{"role": "tool", "content": reply.error}]
         answers = []
-        for text in calls:
+        for call in reply.calls:
+            name = call["function"]["name"]
             episode.counts["tools/calls"] += 1
             try:
-                call = json.loads(text)
-                result = yield from self._result(call["name"], call.get("arguments", call.get("parameters", {})))
-            except Exception as error:
+                result = yield from self._result(name, copy.deepcopy(call["function"]["arguments"]))
+            except ValueError as error:
                 cause = error.__cause__ if isinstance(error, UserCodeError) else error
                 result = episode.problem = f"{type(cause).__name__}: {cause}"
                 episode.counts["tools/failed"] += 1
                 episode.counts["tools/timed_out"] += isinstance(error, TimedOut)
-            answers.append({"role": "tool", "content": str(result)})
+            answers.append({"role": "tool", "name": name, "content": str(result)})
         return answers
 
     def _result(self, name: str, arguments: Any) -> Job[Any]:

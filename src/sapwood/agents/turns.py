@@ -1,14 +1,18 @@
 """An episode of one turn or several, between the model and an environment."""
 
+import copy
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import cached_property
 
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.environments import Environment, Session
 from sapwood.agents.episodes import Episode, Row, Stretch
+from sapwood.chat import trial
 from sapwood.chat.encoding import Encoder, Prompt
-from sapwood.chat.messages import Messages, as_messages
+from sapwood.chat.messages import Message, Messages, as_messages, text_of
+from sapwood.chat.reading import Reply
 
 #: Takes a turn's number and its prompt, and gives the sampled row.
 SampleTurn = Callable[[int, Prompt], Job[Row]]
@@ -55,58 +59,75 @@ class Turns:
                 wait([closing], _CLOSING_SECONDS)
 
     def _take_turns(self, episode: Episode, opening: Opening, session: Session, sample: SampleTurn) -> Job[None]:
+        encoder, environment = self.encoder, self.environment
         history, prompt = opening.conversation, opening.prompt
         added: list[int] | None = None  # the tokens between the last turn and the next, unless a new row starts
-        for turn in range(self.environment.max_turns):
+        for turn in range(environment.max_turns):
             sampled = yield from sample(turn, prompt)
             if added is None:
                 episode.stretches.append(stretch := Stretch(prompt, sampled))
             else:
                 stretch.add_answer(added)
                 stretch.add_turn(sampled)
-            reply = {"role": "assistant", "content": self.encoder.text(sampled["response"])}
-            episode.messages.append(reply)
-            stretch.messages.append(reply)
+            reply = encoder.read(prompt.ids, sampled["response"])
+            episode.messages.append(self._for_users(reply))
+            stretch.transcript.append(("assistant", reply.text))
 
-            answer = yield from session.answer(as_messages(opening.conversation) + episode.messages)
-            if not answer or turn + 1 == self.environment.max_turns:
+            answer = yield from session.answer(as_messages(opening.conversation) + episode.messages, reply)
+            if not answer or turn + 1 == environment.max_turns:
+                return
+            if reply.error is not None and not self._shows_result_without_call:
+                answer = [message | {"role": "user"} for message in answer]
+            if self._holds_image_token(reply):
+                stretch.truncated = True
                 return
             if isinstance(history, str):
-                text = "".join(message["content"] for message in answer)
-                added = self.encoder.tokens(text + self.encoder.settings.prefill)
+                added = encoder.continuation(history, sampled["response"], [reply.message, *answer], episode.example)
+            elif history[-1]["role"] == "assistant":
+                history = [*history[:-1], _completed(history[-1], reply.message), *answer]
+                added = self._after_begun_reply(opening, sampled["response"], history, episode)
             else:
-                before, history = history, [*self._with_reply(history, reply), *answer]
-                added = self._added_tokens(episode, before, sampled["response"], history)
-            prompt = self.encoder.prompt(history, episode.example) if added is None else stretch.followed_by(added)
+                added = encoder.continuation(history, sampled["response"], [reply.message, *answer], episode.example)
+                history = [*history, reply.message, *answer]
+            prompt = encoder.prompt(history, episode.example) if added is None else stretch.followed_by(added)
             if len(prompt.ids) > self.limit:
                 stretch.truncated = True
                 return
             episode.messages += answer
             if added is not None:
-                stretch.messages += answer
+                stretch.transcript += [(message["role"], message["content"]) for message in answer]
 
-    def _with_reply(self, history: Messages, reply: dict[str, str]) -> Messages:
-        """With the reply whole: what the data and the prefill began it with, and what the model wrote."""
-        begun = ""
-        if history[-1]["role"] == "assistant":
-            *history, last = history
-            content = last["content"]
-            begun = content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-        return [*history, reply | {"content": begun + self.encoder.settings.prefill + reply["content"]}]
+    def _for_users(self, reply: Reply) -> Message:
+        """The turn as rewards and environments get it: without the prefill, and with tools, taken apart."""
+        if not self.environment.tools.functions:
+            return {"role": "assistant", "content": reply.text}
+        message = copy.deepcopy(reply.message)
+        return message | {"content": message["content"].removeprefix(self.encoder.settings.prefill)}
 
-    def _added_tokens(
-        self, episode: Episode, before: Messages, response: list[int], after: Messages
+    @cached_property
+    def _shows_result_without_call(self) -> bool:
+        """Some templates refuse it. The answer to a call that could not be read then comes from the user."""
+        result = {"role": "tool", "content": trial.RESULT}
+        return trial.RESULT in self.encoder.template.try_to_render(
+            [trial.ASK, trial.ANSWER, result], self.encoder.tools
+        )
+
+    def _holds_image_token(self, reply: Reply) -> bool:
+        """In a later prompt, it would stand for an image that is not there."""
+        token = getattr(self.encoder.processor, "image_token", None)
+        return token is not None and str(token) in reply.message["content"] + reply.text
+
+    def _after_begun_reply(
+        self, opening: Opening, response: list[int], history: Messages, episode: Episode
     ) -> list[int] | None:
-        """What the template puts after the sampled `response`, or None if it no longer shows all that came before."""
-        encoder = self.encoder
-        seen, shown = (encoder.render(part, episode.example) + encoder.settings.prefill for part in (before, after))
-        # A message has lost any special tokens that the model wrote, such as another end token than the template's.
-        for written in (encoder.tokenizer.decode(response), encoder.text(response)):
-            if shown.startswith(seen + written):
-                ids = encoder.tokens(shown[len(seen + written) :])
-                lost_its_end = ids[:1] == response[-1:] and not written.endswith(encoder.tokenizer.decode(ids[:1]))
-                return ids[1:] if lost_its_end else ids
-        return None
+        """As `Encoder.continuation`, for a first turn whose start is in the data."""
+        ids = self.encoder.prompt(history, episode.example).ids
+        seen = opening.prompt.ids + response
+        return ids[len(seen) :] if len(episode.messages) == 1 and ids[: len(seen)] == seen else None
+
+
+def _completed(begun: Message, reply: Message) -> Message:
+    return reply | {"content": text_of(begun.get("content")) + reply["content"]}
 
 
 def _with_observation(conversation: str | Messages, observation: Messages) -> str | Messages:

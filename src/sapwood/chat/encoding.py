@@ -24,7 +24,6 @@ from sapwood.textfiles import read_text
 MAX_BYTES_PER_TOKEN = 64
 # No token reaches back further than this into the text before it.
 _CONTEXT_CHARACTERS = 256
-_PLACEHOLDER = "\ue000reply\ue000"
 
 
 @dataclass(frozen=True)
@@ -247,19 +246,6 @@ class Encoder:
         opened = partial(self.render, example=example, new_turn=True)
         targets = Targets(self.template, self.endings, opened, partial(self.render, example=example, opened=False))
         return targets.split(before, message, begun)
-
-    def between_turns(self, before: str | Messages, answer: Messages, example: Example, end: int | None) -> list[int]:
-        """The tokens that follow a sampled turn, which closed with the token `end`, up to where the next begins.
-
-        The template is asked what it puts after a stand-in for that turn, so sampled tokens are never encoded again.
-        """
-        if isinstance(before, str):
-            return self.tokens("".join(message["content"] for message in answer) + self.settings.prefill)
-        rendered = self.render([*before, {"role": "assistant", "content": _PLACEHOLDER}, *answer], example)
-        if _PLACEHOLDER not in rendered:
-            raise ValueError("The chat template drops earlier assistant turns, so it cannot serve for several turns.")
-        ids = self.tokens(rendered.partition(_PLACEHOLDER)[2] + self.settings.prefill)
-        return ids[1:] if ids[:1] == [end] else ids
 
     def _tools_for(self, example: Example) -> Tools:
         return column_tools(example) if self._reads_tools_column else self.tools

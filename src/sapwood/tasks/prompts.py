@@ -13,7 +13,8 @@ from sapwood.agents.environments import Environment
 from sapwood.agents.episodes import Group, Row
 from sapwood.agents.requests import Requests
 from sapwood.agents.scoring import Scorer, load_rewards
-from sapwood.chat.messages import prompt_of
+from sapwood.chat.messages import as_messages, prompt_of
+from sapwood.chat.tools import check_tool_use
 from sapwood.config import Config
 from sapwood.data.examples import Example, columns_of
 from sapwood.data.splits import prompt_key, read_splits
@@ -190,6 +191,8 @@ class Prompts(TextTask):
         )
         train = self.drop_too_long(self.train, collector.fits, collector.max_prompt_tokens, "data.train")
         held_out = self.drop_too_long(self.held_out, collector.fits, collector.max_prompt_tokens, "data.eval")
+        if self.environment.tools.functions:
+            self.warnings |= check_tool_use(encoder, as_messages(collector.conversation((train or held_out)[0])))
         is_plain_text = bool(train) and isinstance(collector.conversation(train[0]), str)
         if is_plain_text and encoder.has_template and self.config.data.chat is None:
             self.warnings["plain-text"] = (
