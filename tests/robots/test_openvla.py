@@ -133,7 +133,7 @@ def test_openvla_computes_a_groups_frame_and_prompt_once():
     media = [{"pixel_values": OpenVLAProcessor(None).frames(frames(0))}]
     batch = sw.sample(policy, [prompt(0)], media=media, n=4, max_new_tokens=7, seed=0)
     batch = batch.with_columns(advantages=[1, -1, 2, 0.5], old_log_probs=batch["rollout_log_probs"])
-    for max_tokens in (280, 1000):  # with a held prefix, and in one pass
+    for max_tokens in (290, 1000):  # room for a row but not for the tree, and for the whole tree
         metrics = sw.Learner(policy, max_tokens=max_tokens).forward_backward(batch, LOSS)
         assert metrics["tokens/computed"] <= 256 + len(prompt(0)) + 4 * 6
     assert (policy.layout, unchanged("parallel").layout) == ("tree", "packed")

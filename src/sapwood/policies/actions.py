@@ -119,8 +119,8 @@ class ActionTokens:
         if state is not None:
             state_low, state_high = _read_bounds(state, bounds)
             is_scaled = state.get("mask", True)  # from -1 to 1, a dimension stays as it is
-            settings["state_low"] = np.where(is_scaled, state_low, -1)
-            settings["state_high"] = np.where(is_scaled, state_high, 1)
+            settings["state_low"] = np.where(is_scaled, _finite("state_low", state_low), -1)
+            settings["state_high"] = np.where(is_scaled, _finite("state_high", state_high), 1)
         return cls(first_id, low=low, high=high, mask=statistics.get("mask"), **settings)
 
     def save(self, folder: str | PathLike[str]) -> None:
