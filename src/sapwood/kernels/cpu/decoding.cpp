@@ -50,26 +50,33 @@ void panel_width(i64, i64* width) {
 template <class T>
 void pack(i64 threads, i64 outputs, i64 inputs, const f32* wide, const T* same, i64 first, i64 step, i64 halves,
           T* packed) {
-    constexpr int NUMBERS = W * PER_WORD<T>;
-    i64 depth = parts(inputs, PER_WORD<T>);
-#pragma omp parallel for num_threads(threads)
-    for (i64 half = first; half < halves; half += step) {
-        f32* to = (f32*)packed + half / 2 * depth * PANEL + half % 2 * W;
-        for (i64 k = 0; k < depth; k += W) {
-            Vec square[W];
-            i64 column = k * PER_WORD<T>;
-            auto read = [&](i64 row, i64 count) __attribute__((always_inline)) {
-                if (same) return words_along(same + row * inputs + column, count);
-                T numbers[NUMBERS] = {};
-                each_vector(count, VECTOR_BODY(at, n) { store(numbers + at, load(wide + row * inputs + column + at, n), n); });
-                return words_along(numbers, NUMBERS);
-            };
-            for (int i = 0; i < W; i++) {
+    i64 depth = parts(inputs, PER_WORD<T>), stride = parts(depth, W) * W * PER_WORD<T>;
+#pragma omp parallel num_threads(threads)
+    {
+        // Memory is quickest when it is read straight through, so the rows are first copied as they lie.
+        std::vector<T> rows(W * stride);
+#pragma omp for
+        for (i64 half = first; half < halves; half += step) {
+            for (i64 i = 0; i < W; i++) {
                 i64 row = half / step * W + i;
-                square[i] = row >= outputs ? Vec{} : column + NUMBERS <= inputs ? read(row, NUMBERS) : read(row, inputs - column);
+                T* copy = &rows[i * stride];
+                if (row >= outputs) {
+                    std::fill_n(copy, inputs, T{});
+                } else if (same) {
+                    std::copy_n(same + row * inputs, inputs, copy);
+                } else {
+                    const f32* from = wide + row * inputs;
+                    each_vector(inputs, VECTOR_BODY(at, n) { store(copy + at, load(from + at, n), n); });
+                }
             }
-            transpose(square);
-            for (i64 i = 0; i < std::min<i64>(W, depth - k); i++) store(to + (k + i) * PANEL, square[i], W);
+            f32* to = (f32*)packed + half / 2 * depth * PANEL + half % 2 * W;
+            for (i64 k = 0; k < depth; k += W) {
+                Vec square[W];
+                UNROLLED for (int i = 0; i < W; i++)
+                    square[i] = words_along(&rows[i * stride + k * PER_WORD<T>], W * PER_WORD<T>);
+                transpose(square);
+                for (i64 i = 0; i < std::min<i64>(W, depth - k); i++) store(to + (k + i) * PANEL, square[i], W);
+            }
         }
     }
 }
@@ -89,8 +96,8 @@ void packed_linear(i64 threads, i64 rows, i64 inputs, i64 outputs, const T* x, c
 
 template <class T>
 void paged_attention(i64 threads, i64 span_count, const i64* first_token, const i64* length, const i64* first_page,
-                     const i64* pages, i64 heads, i64 key_heads, i64 width, i64 value_width, const f32* queries, T* keys,
-                     T* values, float scale, i64 window, float soft_cap, const f32* sinks, f32* output) {
+                     const i64* pages, i64 heads, i64 key_heads, i64 width, i64 value_width, const f32* queries,
+                     T* keys, T* values, float scale, i64 window, float soft_cap, const f32* sinks, f32* output) {
     Spans spans{span_count, first_token, length, first_page, pages};
     PagedLayer<T> layer{keys, values, heads, key_heads, width, value_width, window, scale, soft_cap, sinks};
     QueryTiles tiles(spans, heads, key_heads);
