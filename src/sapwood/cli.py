@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sapwood.errors import UserCodeError
+from sapwood.errors import UserCodeError, printable
 
 app = typer.Typer(
     help="Exact, fast policy updates for language, vision-language and robot policies.",
@@ -117,7 +117,7 @@ def _plain_errors() -> Iterator[None]:
             shown = traceback.TracebackException.from_exception(theirs)
             own = str(Path(__file__).parent) + os.sep
             shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(own)]
-            typer.echo("".join(shown.format()), err=True)
+            typer.echo(printable("".join(shown.format())), err=True)
         _complain("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
         raise typer.Exit(1) from None
 
@@ -134,4 +134,4 @@ def _users_exception(error: Exception) -> BaseException | None:
 def _complain(message: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(5)  # ranks mostly fail together, and torchrun ends this one once the first has said why
-    typer.echo(message, err=True)
+    typer.echo(printable(message), err=True)

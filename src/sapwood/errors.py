@@ -40,6 +40,11 @@ def user_code(what: str) -> Iterator[None]:
         raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
 
 
+def printable(value: object) -> str:
+    """As text for a message. Control characters in it, which a terminal would obey, are spelled out."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(value))
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
     word = word[:200].lower()
@@ -53,8 +58,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
     choices = list(choices)
     if (found := nearest(word, choices)) is not None:
-        return f"Did you mean `{found}`?"
-    listed = ", ".join(f"`{choice:.60}`" for choice in choices[:40])
+        return f"Did you mean `{printable(found)}`?"
+    listed = ", ".join(f"`{printable(choice[:60])}`" for choice in choices[:40])
     return f"Choose from: {listed}{', ...' * (len(choices) > 40)}." if choices else ""
 
 

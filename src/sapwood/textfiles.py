@@ -3,17 +3,36 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 #: Data files are held in memory.
 MAX_DATA_BYTES = 2 * 2**30
+#: Copying, hashing and printing a value all recurse, and Python's stack ends at 1,000 frames.
+MAX_DEPTH = 100
 _PIECE_CHARACTERS = 2**20
 
 
 def check_size(name: object, size: int, limit: int = MAX_DATA_BYTES) -> None:
     if size > limit:
         raise ValueError(f"{name} holds {size / 2**20:,.1f} MiB, and the limit is {limit // 2**20:,} MiB.")
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether lists and objects lie more than `MAX_DEPTH` deep in it, as they do in one that holds itself."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        if not level:
+            break
+        items = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = list({id(item): item for item in items if isinstance(item, (dict, list))}.values())
+    return bool(level)
+
+
+def check_depth(name: object, value: Any) -> None:
+    if is_too_deep(value):
+        raise ValueError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels.")
 
 
 def read_text(path: Path, limit: int = MAX_DATA_BYTES) -> str:
@@ -94,11 +113,23 @@ def write_text(path: Path, pieces: Iterable[str]) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
     partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's error in the block names `path`. Of itself, that of a full disk names no file."""
     try:
-        with partial.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error

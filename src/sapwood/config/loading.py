@@ -11,7 +11,7 @@ from typing import Any
 from sapwood.config.project import Project
 from sapwood.config.schema import Config
 from sapwood.errors import suggest
-from sapwood.textfiles import read_text
+from sapwood.textfiles import check_depth, read_text
 
 MAX_CONFIG_BYTES = 2**20
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -46,6 +46,7 @@ def load_config(source: str | PathLike[str] | None = None, *overrides: Mapping[s
         else:
             path = recipes()[str(source)]
         layers.insert(0, _read(path))
+        check_depth(path, layers[0])
     layers = [_expanded(layer) for layer in layers]
     algorithm = next((layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer), "grpo")
     if not isinstance(algorithm, str) or algorithm not in presets():
@@ -104,6 +105,7 @@ def _expanded(layer: Mapping[str, Any]) -> dict[str, Any]:
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
         for part in reversed(key.split(".")):
             value = {part: value}
+        check_depth(f"The setting `{key:.40}`", value)
         values = _merged(values, value)
     return values
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from sapwood.data.examples import Example
 from sapwood.errors import suggest
+from sapwood.textfiles import check_depth
 
 _SHAREGPT_ROLES = {
     "system": "system",
@@ -45,9 +46,11 @@ def _from_json(value: Any, example: Example, column: str) -> Any:
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
-        return json.loads(value)
+        parsed = json.loads(value)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{example.where}: `{column}` holds text that is not valid JSON: {error}.") from None
+    check_depth(f"{example.where}: `{column}`", parsed)
+    return parsed
 
 
 def column_tools(example: Example) -> list[dict[str, Any]]:

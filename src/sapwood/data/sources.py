@@ -11,6 +11,7 @@ from sapwood.data.examples import Example
 from sapwood.data.files import READERS, Rows, numbered
 from sapwood.data.hub import hub_rows
 from sapwood.errors import nearest, user_code
+from sapwood.textfiles import check_depth
 
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]{3,7}|.+\.(jsonl|ndjson|json|csv|tsv|parquet)", re.IGNORECASE)
 
@@ -55,6 +56,7 @@ def _examples(rows: Rows, name: str, folder: Path, from_arrow: bool) -> list[Exa
     for where, row in rows:
         if not isinstance(row, Mapping):
             raise ValueError(f'{name}, {where}: expected an object such as {{"prompt": "..."}}, not {row!r:.60}.')
+        check_depth(f"{name}, {where}", dict(row))
         examples.append(Example(dict(row), f"{name}, {where}", folder, from_arrow))
     if not examples:
         raise ValueError(f"{name} holds no rows.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from sapwood.errors import require
 from sapwood.robots.scenes import Simulation
+from sapwood.textfiles import writing
 
 _STEPS_PER_FRAME = 2
 _FRAME_MS, _LAST_FRAME_MS = 100, 1500
@@ -59,7 +60,8 @@ def _save(clips: list[list[np.ndarray]], axis: int, path: Path) -> None:
     palette = image.fromarray(np.concatenate([frames[0], frames[-1]])).quantize(96, image.Quantize.FASTOCTREE)
     first, *rest = (image.fromarray(frame).quantize(palette=palette, dither=image.Dither.NONE) for frame in frames)
     path.parent.mkdir(parents=True, exist_ok=True)
-    first.save(path, save_all=True, append_images=rest, duration=[_FRAME_MS] * len(rest) + [_LAST_FRAME_MS], loop=0)
+    with writing(path):
+        first.save(path, save_all=True, append_images=rest, duration=[_FRAME_MS] * len(rest) + [_LAST_FRAME_MS], loop=0)
 
 
 def _pillow(module: str) -> Any:

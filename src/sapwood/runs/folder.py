@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from sapwood.distributed import all_gather, rank, together
 from sapwood.runs.results import FORMAT, LOGS, VERSION, Run, write_report
-from sapwood.textfiles import write_lines
+from sapwood.textfiles import write_lines, writing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class Folder:
     def append(self, **logs: list[dict[str, Any]]) -> None:
         for name, lines in logs.items():
             if lines:
-                with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+                with writing(path := self.path / f"{name}.jsonl"), path.open("a", encoding="utf-8") as file:
                     file.write("".join(f"{to_json(line)}\n" for line in lines))
                     file.flush()
                     os.fsync(file.fileno())  # a checkpoint must never be ahead of the logs
