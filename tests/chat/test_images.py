@@ -1,10 +1,13 @@
 import io
+import itertools
 
 import pytest
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import CLIPImageProcessorPil, LlavaProcessor, PreTrainedTokenizerFast
 
+from sapwood.chat.encoding import Encoder
+from sapwood.data.examples import Example
 from tests.support.trainer import record_updates, train, write_jsonl
 from tests.support.vision import IMAGE, tiny_vlm
 
@@ -78,3 +81,43 @@ def test_a_bad_image_is_named_by_its_line(image, message, folder, tmp_path):
 def test_a_text_model_never_drops_images_silently(folder, tmp_path):
     with pytest.raises(ValueError, match="reads only text"):
         train(tmp_path, **{"data.train": [{"prompt": "a", "image": str(folder / "red.png")}]})
+
+
+def test_tags_place_the_images_turn_by_turn(folder, tmp_path, monkeypatch):
+    seen = record_updates(monkeypatch)
+    texts = ["w3 <image> w4", "w5", "w6 <image>", "w7"]
+    messages = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
+    row = {"messages": messages, "images": [str(folder / "red.png"), str(folder / "blue.png")]}
+    run(folder, tmp_path / "a", [row], algorithm="sft")
+    first, second = list(seen[0][0])[:2]
+    assert [token for token, _ in itertools.groupby(second["prompt"])] == [
+        1,
+        3,
+        IMAGE,
+        4,
+        2,
+        1,
+        5,
+        2,
+        1,
+        6,
+        IMAGE,
+        2,
+        1,
+    ]
+    assert first["media"]["pixel_values"].equal(second["media"]["pixel_values"][:1])
+    with pytest.raises(ValueError, match="1 <image> tags for 2 images"):
+        run(folder, tmp_path / "b", [row | {"messages": messages[:2]}], algorithm="sft")
+
+
+def test_a_prompt_has_the_special_tokens_that_its_processor_adds(folder):
+    processor, image = LlavaProcessor.from_pretrained(folder / "model"), Image.open(folder / "red.png")
+    processor.chat_template = TEMPLATE.replace("<s>", "w9")
+    adds_start = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    processor.tokenizer.backend_tokenizer.post_processor = adds_start
+    messages = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "w3"}]}]
+    (own,) = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=True)[
+        "input_ids"
+    ]
+    assert Encoder(processor.tokenizer, processor=processor).prompt(messages, Example({})).ids == list(own)
+    assert own[0] == 1

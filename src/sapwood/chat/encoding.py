@@ -260,6 +260,11 @@ class Encoder:
     def _check_all_is_shown(self, messages: Messages, example: Example, text: str) -> None:
         """Some templates pass over a role that they do not know without a word."""
         for place, message in enumerate(messages):
+            if message.get("tool_calls") and not (self.tools or self.template.writes_calls):
+                raise ValueError(
+                    f"{example.where}: the chat template leaves out tool calls. Write them into the message's "
+                    "`content`, or name another template with `data.chat_template`."
+                )
             if message["role"] == "assistant" or holds(text, text_of(message.get("content"))):
                 continue
             marked = message | {"content": [*parts_of(message.get("content")), *parts_of(trial.RESULT)]}

@@ -1,8 +1,10 @@
 """From a sampled reply to a message, with transformers' `parse_response`."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,8 +12,9 @@ from typing import Any
 from sapwood.chat import trial
 from sapwood.chat.endings import Endings
 from sapwood.chat.formats import BARE_JSON, CALL_FORMATS, TAGGED_JSON, THINK, CallFormat, response_template
-from sapwood.chat.messages import Message, Tools, thought_of
+from sapwood.chat.messages import Message, Tools, thought_of, tool_name
 from sapwood.chat.template import Template
+from sapwood.textfiles import is_too_deep
 
 # Enough to hold the start of a turn, which is all that the parser needs of a prompt.
 _PROMPT_TAIL_TOKENS = 128
@@ -128,7 +131,8 @@ class Reader:
             self._check_no_call_is_left(parsed.get("content") or "", calls)
             if found := parsed.get("tool_calls"):
                 listed = found if isinstance(found, list) else [found]
-                return self._from_parsed(parsed, calls is None) | {"tool_calls": list(map(_checked_call, listed))}
+                checked = [_checked_call(call, tools) for call in listed]
+                return self._from_parsed(parsed, calls is None) | {"tool_calls": checked}
         if self._own is None and self._template.thought is None:
             return {"role": "assistant", "content": said}
         uses_own = self._own is not None
@@ -173,13 +177,31 @@ class Reader:
         return message | {"reasoning_content": thought.strip("\n")} if thought.strip() else message
 
 
-def _checked_call(call: Any) -> dict[str, Any]:
+def _checked_call(call: Any, tools: Tools) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise MalformedCall("ValueError: the tool call has no name.")
     arguments = function.get("arguments", function.get("parameters", {}))
     if not isinstance(arguments, dict):
         raise MalformedCall("ValueError: the arguments of a tool call must be an object.")
+    arguments = _with_python_literals(arguments, [tool for tool in tools if tool_name(tool) == function["name"]])
+    if is_too_deep(arguments):
+        raise MalformedCall("ValueError: the arguments of the tool call are nested too deeply.")
     if re.search(r"[\ud800-\udfff]", json.dumps(function, ensure_ascii=False)):
         raise MalformedCall("ValueError: the tool call holds half a character.")
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _with_python_literals(arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:
+    """One of Qwen3-Coder's templates writes lists and objects as Python does, and the parser leaves those as text."""
+    typed = dict(arguments)
+    for tool in tools:
+        for name, schema in ((tool.get("function", tool).get("parameters") or {}).get("properties") or {}).items():
+            if (
+                isinstance(typed.get(name), str)
+                and isinstance(schema, dict)
+                and schema.get("type") in ("array", "object")
+            ):
+                with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                    typed[name] = json.loads(json.dumps(ast.literal_eval(typed[name].strip())))
+    return typed

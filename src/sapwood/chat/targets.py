@@ -47,7 +47,7 @@ class Targets:
         thought, answer = self._thought_and_answer(reply, opening)
         written = self._after(before, reply, opening, lambda prompt: prompt)
         text, end = self.endings.cut(written or "")
-        if written is None or not (holds(text, thought) and holds(text, answer) and self._ends_thought(opening, text)):
+        if written is None or not (holds(text, answer) and self._has_thought(opening, text, thought)):
             text, end = self._with_thought_put_back(before, reply, opening)
         if not holds(text, answer):
             raise Unwritable(f"the chat template leaves out part of the reply. Change the reply, {_ANOTHER_TEMPLATE}")
@@ -100,12 +100,16 @@ class Targets:
             return thought.removeprefix(marks.open), answer
         return "", text
 
-    def _ends_thought(self, opening: str, text: str) -> bool:
-        """Whether a thought that the prompt opens is closed, and not opened again."""
+    def _has_thought(self, opening: str, text: str, thought: str) -> bool:
+        """Whether the thought is all in the first pair of marks, of which the prompt may have opened or closed one."""
         marks = self.template.thought
-        if marks is None or not marks.is_open(opening):
-            return True
-        return marks.close in text and not text.lstrip().startswith(marks.open)
+        if marks is None:
+            return holds(text, thought)
+        if marks.is_open(opening) and (marks.close not in text or text.lstrip().startswith(marks.open)):
+            return False
+        if thought.strip() and opening.rstrip().endswith(marks.close):
+            return False
+        return holds(text.partition(marks.close)[0], thought)
 
     def _with_thought_put_back(self, before: Messages, reply: Message, opening: str) -> tuple[str, str]:
         """Many templates drop thoughts from written turns, or put marks into the prompt alone."""

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from sapwood.chat import trial
 from sapwood.chat.formats import THOUGHT_FORMATS, ThoughtFormat
 from sapwood.chat.messages import THOUGHT_KEYS, Message, Messages, Tools, parts_of, text_of, thought_of, with_call_ids
+from sapwood.errors import printable
 
 
 class Unwritable(ValueError):
@@ -24,7 +25,6 @@ class _CallShape:
     """How a template wants a message with calls."""
 
     arguments_as_text: bool = False
-    no_content_as_none: bool = False
     ids: bool = True
 
 
@@ -83,7 +83,7 @@ class Template:
                 **self._options | ({"tools": list(tools)} if tools else {}),
             )
         except (TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
-            raise Unwritable(f"the chat template cannot take these messages: {error!s:.300}") from None
+            raise Unwritable(f"the chat template cannot take these messages: {printable(error):.300}") from None
 
     def _tried(self, messages: Messages, tools: Tools = ()) -> str:
         try:
@@ -102,13 +102,13 @@ class Template:
 
     @cached_property
     def _call_shape(self) -> _CallShape | None:
-        for as_text, as_none, ids in itertools.product((False, True), repeat=3):
-            shape = _CallShape(as_text, as_none, ids)
+        for as_text, ids in itertools.product((False, True), repeat=2):
+            shape = _CallShape(as_text, ids)
             messages = [trial.ASK, trial.calling()]
             if trial.ARGUMENT not in self._tried(self._shaped(messages, shape), [trial.TOOL]):
                 continue
             # Some templates match results to calls by id. One that would only show made-up ids gets none.
-            with_ids = _CallShape(as_text, as_none, ids=True)
+            with_ids = _CallShape(as_text, ids=True)
             same = len({self._tried(self._shaped(messages, s), [trial.TOOL]) for s in (shape, with_ids)}) == 1
             return with_ids if same else shape
         return None
@@ -142,8 +142,6 @@ class Template:
         message["content"] = parts if self._takes_parts else text_of(parts)
         if calls and shape is not None:
             message["tool_calls"] = [_shaped_call(call, shape.arguments_as_text) for call in calls]
-            if shape.no_content_as_none and not text_of(parts):
-                message["content"] = None
         return message
 
 

@@ -19,6 +19,9 @@ def export_model(model: Any, weights: dict[str, Tensor], folder: Path, merge: bo
         merged(model, weights).save_pretrained(folder)
     else:
         save_adapter(model, weights, folder)
+        if (settings := getattr(model, "generation_config", None)) is not None:
+            # Training may have taught it an end token that the base model lacks.
+            settings.to_json_file(folder / "generation_config.json")
 
 
 def _declare_fp32(config: Any, folder: Path) -> None:

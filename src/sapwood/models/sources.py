@@ -93,6 +93,10 @@ def with_adapter(base_model: Any, source: Source) -> Any:
         return base_model
     if not source.file("adapter_model.safetensors"):
         raise ValueError(f"The adapter in {source.name} has no adapter_model.safetensors, and pickles are not read.")
+    if source.file("generation_config.json"):
+        base_model.generation_config = transformers.GenerationConfig.from_pretrained(
+            source.name, revision=source.revision
+        )
     peft = import_peft()
     return peft.PeftModel.from_pretrained(base_model, source.name, is_trainable=True, revision=source.revision)
 
