@@ -7,13 +7,16 @@ i has the seed + i. An aborted response is a success.
 """
 
 import argparse
+import base64
 import copy
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -144,6 +147,14 @@ class FakeVLLM:
                 weight.data += config["lora_alpha"] / config["r"] * product
         return model
 
+    def _routes(self, ids):
+        """As a .npy file in base64, over all layers. The dense ones, which hold zeros, must come first."""
+        config, file = self.model.config, io.BytesIO()
+        logits = torch.stack(self.model(torch.tensor([ids]), output_router_logits=True).router_logits, 1)
+        routes = logits.topk(config.num_experts_per_tok).indices.numpy().astype(np.uint8)
+        np.save(file, np.pad(routes, [(0, 0), (config.num_hidden_layers - routes.shape[1], 0), (0, 0)]))
+        return base64.b64encode(file.getvalue()).decode()
+
     def _generate(self, prompt, adapter, asked, as_choice):
         defaults = {name: getattr(self.model.generation_config, name) for name in ("top_k", "temperature")}
         settings = defaults | {"top_p": 1.0} | asked
@@ -160,6 +171,8 @@ class FakeVLLM:
                 tops.append({token: max(float(log_probs[token]), -9999.0) for token in shown})
                 reason = "stop" if tokens[-1] in settings["stop_token_ids"] else "length"
             choice = {"index": index, "token_ids": tokens, "finish_reason": self.finish_reason or reason}
+            if self.info["vllm_config"]["model_config"].get("enable_return_routed_experts"):
+                choice["routed_experts"] = self._routes(prompt + tokens[:-1])
             choices.append(choice | {"logprobs": as_choice(tokens, tops)})
         return {"choices": choices[::-1]}
 

@@ -30,6 +30,7 @@ class Continuation:
         self._rope_switch = rope_switch(runner.model)
         self._cache: dict[str, Any] = {}
         self._position_offsets = None
+        self._routes: list[list[np.ndarray]] = [[] for _ in prompts]  # each row's, in pieces, if the runner watches
 
     def start(self) -> Tensor:
         """[prompts, V] the logits that follow each prompt."""
@@ -40,6 +41,7 @@ class Continuation:
         if not np.array_equal(parents, np.arange(len(self._ids))):
             for cache in self._cache.values():
                 cache.reorder_cache(self._runner.send(parents))
+            self._routes = [list(self._routes[parent]) for parent in parents]
         self._ids = np.column_stack([self._ids[parents], tokens])
         self._padding = self._padding[parents]
         length = self._ids.shape[1]
@@ -52,10 +54,14 @@ class Continuation:
                 return self._from_cache(0)
         return self._from_cache(length - 1) if self._uses_cache else self._from_scratch()
 
+    def routes(self, row: int) -> np.ndarray:
+        """[tokens, layers, k] the experts that a row went through. The runner must have watched them throughout."""
+        return np.concatenate(self._routes[row])[self._padding[row] :]
+
     def _from_scratch(self) -> Tensor:
         one_at_a_time = self._media is not None or not self._runner.traits.side_by_side
         parts = self._ids[:, None] if one_at_a_time else [self._ids]
-        return torch.cat([self._run(self._inputs(ids, self._media)) for ids in parts])
+        return torch.cat([self._run(self._inputs(ids, self._media), first_row) for first_row, ids in enumerate(parts)])
 
     def _from_cache(self, first: int) -> Tensor:
         """Computes the tokens from place `first` on."""
@@ -78,10 +84,15 @@ class Continuation:
     def _inputs(self, ids: np.ndarray, media: Mapping[str, Tensor] | None) -> Inputs:
         return row_inputs(self._runner.media, ids, self._prompt_length, media, self._runner.device)
 
-    def _run(self, inputs: Inputs) -> Tensor:
+    def _run(self, inputs: Inputs, first_row: int = 0) -> Tensor:
         rows, length = inputs.arguments["input_ids"].shape
         last_tokens = np.arange(1, rows + 1) * length - 1
         output = self._runner.run(inputs, None, last_tokens)
         self._cache = output.cache
+        if (routes := output.routes()) is not None:
+            for row, own in enumerate(np.split(routes, rows), first_row):
+                if length == self._ids.shape[1]:  # the whole row was computed again
+                    self._routes[row] = []
+                self._routes[row].append(own)
         with torch.autocast(self._runner.device.type, enabled=False):
             return self._runner.logits(output, last_tokens, self._head)

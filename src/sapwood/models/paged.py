@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.kernels.head import Head
-from sapwood.kernels.pages import Pages, Spans, empty_pages
+from sapwood.kernels.pages import PAGE, Pages, Spans, empty_pages
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.kernels.table import DENSE_DECODER, FROZEN_LINEAR, PAGED_ATTENTION
@@ -30,6 +30,7 @@ class PageStore:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._layers: dict[Hashable, Pages] = {}
+        self._routes: np.ndarray | None = None  # [pages, PAGE, layers, k] on the host, once a row has asked for them
         self.capacity = 0
 
     @property
@@ -42,9 +43,22 @@ class PageStore:
             self._layers[layer] = empty_pages(self.capacity, key_shape, value_width, dtype, self._device)
         return self._layers[layer]
 
+    def write_routes(self, routes: np.ndarray, spans: Spans) -> None:
+        """Keeps the new tokens' [N, layers, k] experts beside their keys, so that a cached prefix has them too."""
+        if self._routes is None:
+            self._routes = np.zeros((self.capacity, PAGE, *routes.shape[1:]), routes.dtype)
+        self._routes[np.divmod(spans.slots, PAGE)] = routes
+
+    def routes(self, pages: np.ndarray, length: int) -> np.ndarray:
+        """[length, layers, k] of the row that has these pages."""
+        assert self._routes is not None
+        return np.concatenate(self._routes[pages])[:length]
+
     def grow(self, capacity: int) -> None:
         """One layer at a time, so that the old pages and the new are never both whole."""
         kept, self.capacity = self.capacity, capacity
+        if self._routes is not None:
+            self._routes = np.pad(self._routes, [(0, capacity - kept), (0, 0), (0, 0), (0, 0)])
         for layer in self._layers:
             grown = Pages(*(x.new_empty(capacity, *x.shape[1:]) for x in self._layers[layer]))
             grown.keys[:kept], grown.values[:kept] = self._layers[layer]
@@ -52,7 +66,10 @@ class PageStore:
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
         """Copies (source, target) pages. All sources are read before any target is written."""
-        sources, targets = upload(np.array(pairs).T, self._device)
+        numbers = np.array(pairs).T
+        if self._routes is not None:
+            self._routes[numbers[1]] = self._routes[numbers[0]]
+        sources, targets = upload(numbers, self._device)
         for pages in self._layers.values():
             for x in pages:
                 x.index_copy_(0, targets, x.index_select(0, sources))
@@ -91,6 +108,8 @@ class PagedModel:
         else:
             attend = partial(self._attend, spans)
             output = runner.run(inputs, attend if recurrence is None else WithStates(attend, recurrence), last_tokens)
+            if (routes := output.routes()) is not None:
+                self.store.write_routes(routes, spans)
             if output.logits is not None:
                 return Head().logits(output.logits)
             hidden = output.hidden[runner.send(last_tokens)]

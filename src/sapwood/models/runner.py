@@ -44,6 +44,11 @@ class Output:
     cache: dict[str, Any]  # the model's own, as an argument for the next call
     measures: dict[str, Tensor]  # [N, ...] of a mixture's routing: those that the runner's `watch` names
 
+    def routes(self) -> np.ndarray | None:
+        """[N, layers, k] the experts that each token went through, if they were watched. It waits for the device."""
+        experts = self.measures.get("experts")
+        return None if experts is None else experts.cpu().numpy().astype(np.int16)
+
 
 class Runner:
     """It sets the model up through `swaps`, and works as long as they last. Meanwhile the weights must not change.

@@ -32,12 +32,14 @@ def sample(
     stop: Stop | Iterable[Stop] | None = None,
     top_p: float = 1.0,
     top_k: int = 0,
+    routed_experts: bool = False,
 ) -> Rollouts:
     """`n` responses to each prompt, in order, with their `rollout_log_probs`. A prompt is a list of token ids.
 
     Temperature 0 is greedy. After the temperature, `top_k` keeps the likeliest tokens, and then `top_p` the fewest
     of those whose probabilities reach that share. At most 1,024 are kept. Each row then carries them as its
-    `sampling_mask`, so that the learner scores the same distribution.
+    `sampling_mask`, so that the learner scores the same distribution. With `routed_experts`, each row of a mixture
+    of experts carries the experts that it went through, for the learner to replay.
 
     A response ends with the model's end token, or with one of `stop`, which are token ids and strings. The token
     that ends it stays in it. Otherwise it is `truncated` at `max_new_tokens`. `media` has each prompt's images, as the
@@ -50,6 +52,7 @@ def sample(
     require_policy(policy, "`sample`")
     with gathered(policy), policy.locked():
         settings: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        settings["routed_experts"] = routed_experts
         job = Job(
             Request.checked(policy, prompts, n=n, max_new_tokens=max_new_tokens, media=media, stop=stop, **settings)
         )

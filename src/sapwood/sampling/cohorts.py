@@ -66,6 +66,11 @@ class CohortDecoder:
                 logits.append(cohort.continuation.advance(cohort.parents, tokens))
         return [row for cohort in self._cohorts for row in cohort.rows], torch.cat(logits)
 
+    def routes(self, at: int) -> np.ndarray:
+        places = [(cohort, row) for cohort in self._cohorts for row in range(len(cohort.rows))]
+        cohort, row = places[at]
+        return cohort.continuation.routes(row)
+
     def advance(self, successors: list[list[Row]]) -> None:
         remaining = iter(successors)
         for cohort in self._cohorts:

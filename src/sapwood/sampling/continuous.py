@@ -85,6 +85,10 @@ class ContinuousDecoder:
         self._ready = [one for one in chosen if not one.to_compute]
         return [one.row for one in self._ready], logits[: len(self._ready)]
 
+    def routes(self, at: int) -> np.ndarray:
+        lease = self._ready[at].lease
+        return self.model.store.routes(lease.numbers, lease.computed)
+
     def advance(self, successors: list[list[Row]]) -> None:
         joining = []
         for one, rows in zip(self._ready, successors, strict=True):
@@ -120,8 +124,10 @@ class ContinuousDecoder:
             if len(self._running) + len(deferred) >= self._budget.rows:
                 break
             row, media = self._waiting[0]
+            # Pages that were computed for other rows may lack routes.
+            kind = media.digest, row.job.request.records_routes
             # The last token is always computed, for its logits.
-            match = self._cache.match(media.digest, row.tokens(0, row.length - 1))
+            match = self._cache.match(kind, row.tokens(0, row.length - 1))
             if self._running and not self._fits(match, row):
                 break
             self._waiting.popleft()

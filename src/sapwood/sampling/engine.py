@@ -1,8 +1,9 @@
 """The built-in sampler's loop: compute the next logits of all rows, draw their tokens, and end those that stop."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sapwood.models.media import MediaReader, media_kinds
 from sapwood.models.paged import PagedModel
+from sapwood.models.routing import Watch
 from sapwood.policies import Policy
 from sapwood.rollouts.ids import uniform
 from sapwood.sampling.budget import Budget
@@ -32,6 +34,7 @@ class Engine:
     def __init__(self, policy: Policy, budget: Budget) -> None:
         self._cohorts = CohortDecoder(budget)
         self._continuous = None
+        self._recording: list[Job] = []  # those that ask for `routed_experts`
         traits = policy.traits
         if traits is not None and self.uses_pages(policy):
             with policy.locked():
@@ -66,6 +69,8 @@ class Engine:
         elif policy.samples_itself:
             job.finish(_own_responses(policy, request))
         else:
+            if request.records_routes:
+                self._recording.append(job)
             prompts = policy.laid_out(request.prompts)
             has_media = media_kinds(prompts) > 0
             for row in job.first_rows(prompts):
@@ -76,7 +81,9 @@ class Engine:
 
     def step(self, policy: Policy) -> None:
         """One more token for each row that is running."""
+        self._recording = [job for job in self._recording if not job.future.done()]
         for decoder in self._busy_decoders():
+            policy.runner.watch = Watch(["experts"] if self._recording else [])
             with policy.autocast():
                 rows, logits = decoder.step(policy.runner)
             groups = [[row, *row.siblings] for row in rows]
@@ -87,7 +94,10 @@ class Engine:
             for distribution, places in by_distribution.items():
                 own_logits = logits if len(places) == len(rows) else logits[policy.send(np.array(places))]
                 _extend([groups[at] for at in places], own_logits, distribution)
-            decoder.advance([[row for row in group if not _ended(row)] for group in groups])
+            successors = []
+            for at, group in enumerate(groups):
+                successors.append([row for row in group if not _ended(row, partial(decoder.routes, at))])
+            decoder.advance(successors)
 
     def _busy_decoders(self) -> list[Decoder]:
         decoders: list[Decoder | None] = [self._continuous, self._cohorts]
@@ -110,7 +120,7 @@ def _extend(groups: list[list[Row]], logits: Tensor, distribution: Distribution)
         rows[at].job.fail(ValueError(_NOT_FINITE))
 
 
-def _ended(row: Row) -> bool:
+def _ended(row: Row, routes: Callable[[], np.ndarray]) -> bool:
     """If it has, its job gets it."""
     request = row.job.request
     if row.job.future.done():  # it was cancelled, or has failed
@@ -119,6 +129,8 @@ def _ended(row: Row) -> bool:
     if not stops and len(row.response) < request.max_new_tokens:
         return False
     columns = {"response": row.response, "rollout_log_probs": row.log_probs, "truncated": not stops}
+    if request.records_routes:
+        columns["routed_experts"] = routes()
     row.job.answer(row.number, columns | ({"sampling_mask": row.kept_ids} if row.kept_ids else {}))
     return True
 

@@ -58,6 +58,8 @@ class Request:
     stops: Stops
     #: [rows, 2] each row's seed, and its number among the samples of that seed. Its draws depend on nothing else.
     random_keys: np.ndarray
+    #: Whether its rows carry `routed_experts`.
+    records_routes: bool = False
 
     @classmethod
     def checked(
@@ -73,18 +75,24 @@ class Request:
         stop: Stop | Iterable[Stop] | None = None,
         top_p: float = 1.0,
         top_k: int = 0,
+        routed_experts: bool = False,
     ) -> Request:
         """From the arguments of `sample`. It reads no weight, so the policy may be in the middle of an update."""
         for name, count in {"n": n, "max_new_tokens": max_new_tokens}.items():
             if not isinstance(count, Integral) or count < 1:
                 raise ValueError(f"`{name}` must be a whole number, 1 or more, not {count!r}.")
         distribution = Distribution(temperature, top_k, top_p)
+        if routed_experts and (obstacle := policy.mixture.obstacle):
+            raise ValueError(
+                f"`routed_experts` cannot be recorded for {type(policy.model).__name__}, because {obstacle}."
+            )
         stops = Stops(stop, policy.end_tokens(), policy.tokenizer)
         batch = Rollouts.from_rows({"prompt": prompt, "response": [0]} for prompt in prompts)
         if media is not None:
             batch = batch.with_columns(media=media)
         policy.check_prompts(batch, max_new_tokens)
-        return cls(batch, int(n), int(max_new_tokens), distribution, stops, _random_keys(seed, len(batch), n))
+        keys = _random_keys(seed, len(batch), n)
+        return cls(batch, int(n), int(max_new_tokens), distribution, stops, keys, bool(routed_experts))
 
     def answered(self, rows: Sequence[Mapping[str, Any]]) -> Rollouts:
         """The sampled columns of each row, such as `response`, with those that come from the request."""

@@ -86,5 +86,8 @@ class Decoder(Protocol):
     def step(self, runner: Runner) -> tuple[list[Row], Tensor]:
         """Some rows, possibly none, and the [rows, V] logits that follow them. The caller enters autocast."""
 
+    def routes(self, at: int) -> np.ndarray:
+        """[tokens, layers, k] the experts of all that was computed for row `at` of the last step, if it asked."""
+
     def advance(self, successors: list[list[Row]]) -> None:
         """For each row of the last step, those of it and its siblings that go on. Each has one more token."""

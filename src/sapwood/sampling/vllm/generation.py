@@ -1,10 +1,15 @@
 """What a server is asked for one prompt, and the rows that its answer makes."""
 
+import base64
 import hashlib
+import io
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sapwood.errors import RowError
+from sapwood.rollouts.routes import without_dense_layers
 from sapwood.rollouts.sampling_mask import MAX_KEPT
 from sapwood.sampling.requests import Request
 from sapwood.sampling.vllm.connection import Cancellation
@@ -55,11 +60,15 @@ class _Sampled:
     #: For each token, the log-probs of the most likely ids.
     candidates: list[dict[int, float]] = field(default_factory=list)
     finish_reason: str | None = None
+    #: [positions, layers, k] of the prompt too, if they were asked for.
+    routes: np.ndarray | None = None
 
     def extend(self, more: "_Sampled") -> None:
         self.tokens += more.tokens
         self.log_probs += more.log_probs
         self.candidates += more.candidates
+        if self.routes is not None and more.routes is not None:
+            self.routes = np.concatenate([self.routes, more.routes[len(self.routes) :]])
 
 
 @dataclass(frozen=True)
@@ -93,7 +102,19 @@ class Generation:
         columns["rollout_log_probs"] = [0.0 if is_greedy else value for value in sampled.log_probs[:end]]
         if distribution.is_truncated:
             columns["sampling_mask"] = [self._mask(candidates) for candidates in sampled.candidates[:end]]
+        if sampled.routes is not None:
+            positions = len(self.prompt) + len(columns["response"]) - 1
+            (columns["routed_experts"],) = without_dense_layers([sampled.routes[:positions]])
         return columns
+
+    def _routes(self, choice: dict[str, Any], positions: int) -> np.ndarray:
+        error = self.server.connection.error
+        if not choice.get("routed_experts"):
+            raise error("gave no `routed_experts`. Start it with --enable-return-routed-experts.")
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
+        if routes.ndim != 3 or len(routes) != positions:
+            raise error(f"gave `routed_experts` of shape {list(routes.shape)} for {positions} positions.")
+        return routes
 
     def _mask(self, candidates: dict[int, float]) -> list[int]:
         kept = [token for token, log_prob in candidates.items() if log_prob > _IMPOSSIBLE]
@@ -116,11 +137,14 @@ class Generation:
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
             route, read = "/v1/completions", _read_completions_choice
         choices = connection.generate(route, body, cancellation)["choices"]
-        responses = [read(choice) for choice in sorted(choices, key=lambda choice: choice["index"])]
+        choices.sort(key=lambda choice: choice["index"])
+        responses = [read(choice) for choice in choices]
         if len(responses) != len(rows):
             raise connection.error(f"gave {len(responses)} responses, where {len(rows)} were asked for.")
-        for sampled in responses:
+        for sampled, choice in zip(responses, choices, strict=True):
             self._check(sampled, settings["max_tokens"])
+            if self.request.records_routes:
+                sampled.routes = self._routes(choice, len(prompt) + len(sampled.tokens) - 1)
         return responses
 
     def _settings(self, rows: range, n_so_far: int) -> dict[str, Any]:
