@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 from sapwood import distributed
-from sapwood.models.adapters import adapted
+from sapwood.distributed.access import free_bytes
+from sapwood.models.adapters import adapted, has_adapter
 from sapwood.models.examination import examine
 from sapwood.models.families.text import asks_for_balancing_loss
 from sapwood.models.layouts import check_layout
 from sapwood.models.precision import DTYPES, cast_weights, choose_precision
+from sapwood.models.quantisation import quantisation_of, ready_quantised
 from sapwood.models.sources import Source, find_source, read_companions, read_model
 from sapwood.models.structure import asks_for_checkpointing, require_causal_model, vision_tower
 from sapwood.parallel import deferred
@@ -41,6 +43,7 @@ def load_policy(
     revision: str | None = None,
     trust_remote_code: bool = False,
     activation_checkpointing: bool = False,
+    quantize: str | None = None,
 ) -> Policy:
     """A policy from a hub name, a folder or a model object, which is then trained in place.
 
@@ -52,6 +55,8 @@ def load_policy(
     `trainable` is False for a frozen policy, or picks the
     weights that learn by their names. `freeze_vision` freezes the vision tower. `activation_checkpointing` saves
     memory by computing each layer again in the backward pass.
+    `quantize="nf4"` keeps the weights under an adapter in 4 bits, which is QLoRA.
+    It needs bitsandbytes, and a hub name or a folder.
 
     Under `torchrun` it joins the other ranks, and the policy lies on this rank's GPU.
     """
@@ -60,6 +65,10 @@ def load_policy(
         raise ValueError(f"`trainable` takes True, False or a function of a weight's name, not {trainable!r}.")
     if not isinstance(actions, ActionTokens | None):
         raise ValueError(f"`actions` takes an `ActionTokens`, not a {type(actions).__name__}.")
+    if quantize not in (None, "nf4"):
+        raise ValueError(f"`quantize` takes 'nf4' or None, not {quantize!r}.")
+    if quantize and (actions is not None or not isinstance(model, str | PathLike)):
+        raise ValueError("`quantize` works as a language model is read, so it needs a hub name or a folder of one.")
     distributed.start()
     device = _choose_device(device)
     precision = choose_precision(precision, device)
@@ -74,7 +83,9 @@ def load_policy(
             model = _read(checkpoint.read_model, source, precision, lora, trainable)
             (tokenizer, processor), actions = checkpoint.read_companions(), checkpoint.actions
         else:
-            model = _read(partial(read_model, source), source, precision, lora, trainable)
+            model = _read(
+                partial(read_model, source, quantize=quantize, device=device), source, precision, lora, trainable
+            )
             tokenizer, processor = read_companions(source)
     elif not isinstance(model, nn.Module):
         raise ValueError(f"`model` takes a hub name, a folder or a transformers model, not a {type(model).__name__}.")
@@ -83,10 +94,12 @@ def load_policy(
     elif actions.statistics is not None:
         raise ValueError("`statistics` is for an OpenVLA checkpoint's folder or hub name. Pass `low` and `high`.")
 
+    ready_quantised(model, is_frozen=trainable is False or lora is not None or has_adapter(model))
     model = adapted(model, lora)
     _freeze(model, trainable, freeze_vision)
-    if source is not None and distributed.world_size() > 1:
-        deferred.defer_layers(model, device)
+    if _may_wait_on_host(model, source, device):
+        # Beside other ranks, as much again is left for activations, keys and values.
+        deferred.defer_layers(model, device, share=0.5 if distributed.world_size() > 1 else 1.0)
     cast_weights(model, DTYPES[precision])
     deferred.move(model, device)
 
@@ -114,6 +127,19 @@ def load_policy(
         with deferred.streaming(model):
             return vision_policy(model, traits, actions, source, **settings)
     return LanguagePolicy(model, traits, **settings)
+
+
+def _may_wait_on_host(model: Any, source: Source | None, device: torch.device) -> bool:
+    """Whether the decoder's layers stay off the device until they are needed: a learner may shard or offload them."""
+    if quantisation_of(model) is not None:
+        return False
+    if source is not None:
+        return distributed.world_size() > 1 or device.type == "cuda"
+    # Its owner expects an object to move at once, so only a large one waits.
+    if device.type != "cuda" or not all(weight.is_cpu for weight in model.parameters()):
+        return False
+    size = sum(weight.numel() * deferred.due_dtype(weight).itemsize for weight in model.parameters())
+    return 2 * size > free_bytes(device)
 
 
 def _read(

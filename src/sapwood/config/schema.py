@@ -158,6 +158,7 @@ class Optim(Section):
     max_grad_norm: NotNegative = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
+    quantize: Literal["8bit"] | None = None
 
 
 class Update(Section):
@@ -182,6 +183,7 @@ class Policy(Section):
     activation_checkpointing: bool = False
     value_head: bool = False
     freeze_vision: bool = False
+    quantize: Literal["nf4"] | None = None
 
 
 class Eval(Section):

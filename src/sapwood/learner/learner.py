@@ -27,14 +27,15 @@ from sapwood.learner.custom import CustomLoss, LossFunction
 from sapwood.learner.gradients import Gradients
 from sapwood.learner.minibatches import split_rows
 from sapwood.learner.offloading import Offloading
-from sapwood.learner.placement import make_executor
+from sapwood.learner.placement import check_room, make_executor
 from sapwood.learner.scores import PerToken, Scores
 from sapwood.learner.stepping import LossScale, clipped_step
 from sapwood.losses import Loss
 from sapwood.metrics import Sum, as_floats, merge_steps
 from sapwood.models.weights import checkpoint_weights
 from sapwood.policies import Policy
-from sapwood.policies.memory import default_max_tokens
+from sapwood.policies.fitting import state_bytes
+from sapwood.policies.memory import ADAM_BYTES, default_max_tokens
 from sapwood.rollouts import Rollouts
 
 if TYPE_CHECKING:
@@ -93,9 +94,13 @@ class Learner:
             skip_zero_advantage=skip_zero_advantage,
         )
         with policy.locked():
+            if optimizer is not None:
+                check_room(policy, ranks, mesh, offload, None)
             self._executor = make_executor(policy, ranks, mesh, offload, sequence_parallel)
-            own_max_tokens = default_max_tokens(policy) if max_tokens is None else max_tokens
             self.optimizer = None if optimizer is None else optimizer(policy.trainable())
+            if optimizer is not None:
+                check_room(policy, ranks, mesh, offload, self.optimizer)
+            own_max_tokens = max_tokens or default_max_tokens(policy, state_bytes(self.optimizer) or ADAM_BYTES)
         self.scheduler = None if scheduler is None or self.optimizer is None else scheduler(self.optimizer)
         self.policy = policy
         self.max_grad_norm = max_grad_norm

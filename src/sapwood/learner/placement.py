@@ -2,12 +2,30 @@
 
 from typing import Any
 
+from torch.optim import Optimizer
+
 from sapwood.distributed.ranks import Ranks
 from sapwood.learner.executor import Executor
+from sapwood.models.quantisation import require_unquantised
+from sapwood.parallel.deferred import settle
 from sapwood.parallel.layers import find_decoder
 from sapwood.parallel.mesh import mesh_ranks
 from sapwood.parallel.sequence import SequenceParallel
 from sapwood.policies import Policy
+from sapwood.policies.fitting import check_fits
+
+
+def check_room(policy: Policy, ranks: Ranks, mesh: Any, offload: bool, optimizer: Optimizer | None) -> None:
+    """Refuses a policy that cannot be trained on its device. `optimizer` is None until the policy is placed."""
+    sharding = policy.sharding
+    with ranks.together():
+        grid = mesh_ranks(mesh) if sharding is None else sharding.ranks
+        check_fits(policy, len(grid[0]), offload if sharding is None else sharding.offload, optimizer)
+        if sharding is not None and type(optimizer).__module__.startswith("bitsandbytes"):
+            raise ValueError(
+                "The optimisers of bitsandbytes, such as 8-bit AdamW, cannot step sharded or offloaded weights. "
+                "Use torch's AdamW."
+            )
 
 
 def make_executor(policy: Policy, ranks: Ranks, mesh: Any, offload: bool, sequence_parallel: int) -> Executor:
@@ -24,7 +42,9 @@ def make_executor(policy: Policy, ranks: Ranks, mesh: Any, offload: bool, sequen
             f"{type(policy.model).__name__} has. Use `sequence_parallel=1`."
         )
     if ranks.size > 1 or mesh is not None or offload:
+        require_unquantised(policy.model, "be sharded or offloaded", "Use one process and no `offload`.")
         _shard(policy, mesh, offload)
+    settle(policy.model)
     group = None if decoder is None else SequenceParallel(decoder, sequence_parallel, policy.device)
     return Executor(policy, ranks, group)
 

@@ -7,10 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from sapwood.models.adapters import has_adapter, merged, save_adapter
+from sapwood.models.quantisation import require_unquantised
 
 
 def export_model(model: Any, weights: dict[str, Tensor], folder: Path, merge: bool) -> None:
     """`weights` is the model's whole `state_dict`. With an adapter it writes that alone, unless it is to `merge`."""
+    if merge:
+        require_unquantised(model, "take an adapter into its weights", "Export the adapter alone.")
     if not has_adapter(model):
         model.save_pretrained(folder, state_dict=weights)
         if model.dtype.itemsize < 4 and any(weight.requires_grad for weight in model.parameters()):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sapwood.models.quantisation import four_bit_layers
 from sapwood.models.structure import repeated_blocks
 from sapwood.models.swaps import Swaps, swapping
 from sapwood.parallel import deferred
@@ -53,6 +54,8 @@ def widened(model: nn.Module, device: torch.device, dtype: torch.dtype = torch.f
     """
     exact_products = _without_tf32() if device.type == "cuda" else nullcontext()
     with swapping(model) as swaps, torch.autocast(device.type, enabled=False), exact_products:
+        for layer in four_bit_layers(model):
+            swaps.set(layer, "compute_dtype", torch.float32)
         if any(_is_narrower(weight, dtype) for weight in model.parameters()):
             blocks = repeated_blocks(model)
             inside = {module for block in blocks for module in block.modules()}

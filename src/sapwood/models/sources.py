@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from sapwood.models.adapters import import_peft
+from sapwood.models.quantisation import forget_dequantisation, loading_options
 
 _ADAPTER_FILE = "adapter_config.json"
 
@@ -61,10 +62,13 @@ def find_source(model: Any, revision: str | None, trust_remote_code: bool) -> So
     return Source(model, revision, trust_remote_code)
 
 
-def read_model(source: Source, dtype: torch.dtype, as_stored: bool = False) -> Any:
+def read_model(
+    source: Source, dtype: torch.dtype, as_stored: bool = False, quantize: str | None = None, device: Any = "cpu"
+) -> Any:
     """The model with its vision tower and its adapter, if it has them. Weights are never unpickled.
 
     With `as_stored`, matrices keep the dtype of their files and so stay mapped from them. The caller must cast them.
+    A model that stays quantised goes straight to `device`.
     """
     base = source.base()
     config = transformers.AutoConfig.from_pretrained(base.name, **base.options)
@@ -75,8 +79,12 @@ def read_model(source: Source, dtype: torch.dtype, as_stored: bool = False) -> A
     # Some versions of transformers would choose SDPA, and drop the soft cap without a word.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     options = {"dtype": dtype, "use_safetensors": True, "attn_implementation": attention, **base.options}
+    quantisation = loading_options(config, base.name, quantize, device, dtype)
     try:
-        if as_stored and (model_class := _model_class(kind, config, base)) is not None:
+        if quantisation:
+            model = kind.from_pretrained(base.name, **options, **quantisation)
+            forget_dequantisation(model)
+        elif as_stored and (model_class := _model_class(kind, config, base)) is not None:
             model = read_as_stored(model_class, base.name, options)
         else:
             model = kind.from_pretrained(base.name, **options)
@@ -103,8 +111,6 @@ def with_adapter(base_model: Any, source: Source) -> Any:
 
 def _model_class(auto_class: Any, config: Any, source: Source) -> Any:
     """The class that `auto_class` would load, or None if the loading must be left to it."""
-    if getattr(config, "quantization_config", None) is not None:
-        return None
     own_code = getattr(config, "auto_map", {}).get(auto_class.__name__)
     if own_code and source.trust_remote_code:
         model_class: Any = get_class_from_dynamic_module(own_code, source.name, revision=source.revision)

@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from sapwood.distributed.access import whole
 from sapwood.models.adapters import has_adapter, import_peft
+from sapwood.models.quantisation import require_unquantised
 from sapwood.models.swaps import locked
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -31,6 +32,7 @@ class _Part(NamedTuple):
 
 def checkpoint_weights(model: Any, dtype: torch.dtype | None, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
     """Whole copies, with tied weights once, and any adapter merged in or else left out. All ranks must iterate."""
+    require_unquantised(model, "give its weights to an engine", "Use the built-in sampler, or leave it unquantised.")
     with locked(model):
         parts = list(_parts(model))
     # A checkpoint may fuse or split a layer's tensors, so they are converted together.

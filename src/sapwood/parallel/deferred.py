@@ -1,7 +1,7 @@
-"""Loading a model that no rank could hold.
+"""Loading a model that no device could hold.
 
-A policy is loaded before a learner shards it. Meanwhile its decoder's layers are deferred: they stay as transformers
-found them, mapped from their files, which costs a process no memory of its own.
+A policy is loaded before a learner shards or offloads it. Meanwhile its decoder's layers are deferred: they stay on the
+host. Under several ranks they are mapped from their files, which costs a process no memory of its own.
 
 If the policy is called before it is sharded, each layer moves to the device for good at its first call. Only during
 the load-time checks, or if the layers do not fit, are they streamed: copied to the device for each call.
@@ -21,9 +21,10 @@ from sapwood.parallel.layers import Slot, separable_layers, slots
 _DUE = "sapwood_dtype"  # on a deferred weight: the dtype that it is due to have
 
 
-def defer_layers(model: nn.Module, device: torch.device) -> None:
+def defer_layers(model: nn.Module, device: torch.device, share: float = 0.5) -> None:
+    """The layers will move to the device only if they take at most this `share` of its free memory."""
     layers = separable_layers(model)
-    loader = _LayerLoader(type(model).__name__, layers, device)
+    loader = _LayerLoader(type(model).__name__, layers, device, share)
     for layer in layers:
         layer.register_forward_pre_hook(loader.before_call)
         layer.register_forward_hook(loader.after_call, always_call=True)
@@ -42,6 +43,14 @@ def streaming(model: nn.Module) -> Iterator[None]:
     finally:
         for loader in loaders:
             loader.streaming_blocks -= 1
+
+
+def settle(model: nn.Module) -> None:
+    """Moves deferred layers to their device now, if they fit, as their first call would."""
+    for module in model.modules():
+        if module._forward_pre_hooks:
+            for loader in _loaders(module._forward_pre_hooks).values():
+                loader.settle(module)
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> None:
@@ -82,9 +91,9 @@ def stop_deferring(model: nn.Module) -> None:
 class _LayerLoader:
     """The hooks around one model's deferred layers."""
 
-    def __init__(self, name: str, layers: list[nn.Module], device: torch.device) -> None:
+    def __init__(self, name: str, layers: list[nn.Module], device: torch.device, share: float) -> None:
         self.streaming_blocks = 0
-        self._name, self._layers, self._device = name, layers, device
+        self._name, self._layers, self._device, self._share = name, layers, device, share
         self._fits: bool | None = None  # decided once, for all layers
         self._displaced: list[Slot] = []  # the weights whose copies stand in their place during a call
 
@@ -94,6 +103,10 @@ class _LayerLoader:
         else:
             self._move_for_good(layer)
 
+    def settle(self, layer: nn.Module) -> None:
+        if not self.streaming_blocks and self._layers_fit():
+            self._move_for_good(layer)
+
     def after_call(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         while self._displaced:
             holder, name, weight = self._displaced.pop()
@@ -101,15 +114,14 @@ class _LayerLoader:
 
     def _layers_fit(self) -> bool:
         if self._fits is None:
-            weights = [weight for layer in self._layers for weight in layer.parameters()]
+            weights = [weight for layer in self._layers for weight in layer.parameters() if hasattr(weight, _DUE)]
             needed = sum(weight.numel() * due_dtype(weight).itemsize for weight in weights)
-            # As much again is left for activations, keys and values.
-            self._fits = self._device.type != "cuda" or 2 * needed <= free_bytes(self._device)
+            self._fits = self._device.type != "cuda" or needed <= self._share * free_bytes(self._device)
             if not self._fits:
                 logging.getLogger("sapwood").warning(
-                    f"The layers of this {self._name} take {needed / 2**30:.1f} GiB, over half of what is free on "
+                    f"The layers of this {self._name} take {needed / 2**30:.1f} GiB, too much of what is free on "
                     f"{self._device}, so each is copied there for every call, which is slow. "
-                    "Give the policy to a `Learner` first, which shards it."
+                    "Give the policy to a `Learner` first, which shards or offloads it."
                 )
         return self._fits
 

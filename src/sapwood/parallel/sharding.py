@@ -7,6 +7,7 @@ So it does not matter which of those parts a rank's rows reach.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -60,6 +61,7 @@ class Sharding:
         self._policy, self._dtype = policy, dtype
         self._root: Any = _Root(policy)  # FSDP2 gives it, and the layers, more methods
         self._is_gathered = False
+        self._has_warned = False
         self._is_broken = False  # whether a run ended amid collectives
         stop_deferring(policy)
         snapshots = [Snapshot.of(module) for module in policy.modules()]
@@ -148,6 +150,8 @@ class Sharding:
             return
         wants_lockstep = not self._fits() if self.lockstep is None else self.lockstep
         lockstep = bool(self.layers) and any(all_gather(wants_lockstep))
+        if lockstep and self.lockstep is None:
+            self._warn_of_lockstep()
         with torch.no_grad(), together():
             self._is_gathered = True
             try:
@@ -161,8 +165,19 @@ class Sharding:
     def _fits(self) -> bool:
         if self.device.type != "cuda":
             return True
-        needed = sum(p.numel() * (self._dtype or p.dtype).itemsize for p in self._policy.parameters())
-        return 2 * needed <= free_bytes(self.device)  # as much again for keys and values
+        return 2 * self._gathered_bytes() <= free_bytes(self.device)  # as much again for keys and values
+
+    def _gathered_bytes(self) -> int:
+        return sum(p.numel() * (self._dtype or p.dtype).itemsize for p in self._policy.parameters())
+
+    def _warn_of_lockstep(self) -> None:
+        if rank() == 0 and not self._has_warned:
+            logging.getLogger("sapwood").warning(
+                f"The whole weights take {self._gathered_bytes() / 1e9:.3g} GB, over half of what is free on a GPU, so "
+                "sampling gathers every layer again for every token, which is very slow. Sample with an engine "
+                '(`sampling.sampler = "vllm"`), or free more memory.'
+            )
+        self._has_warned = True
 
     def copied(self, make: Callable[[], Module]) -> Module:
         """What `make` gives, which may deep-copy the policy. The copy is sharded alike, and is never whole."""

@@ -22,7 +22,7 @@ from sapwood.models.running import checkpoint_blocks, running
 from sapwood.models.structure import repeated_blocks
 from sapwood.models.swaps import Swaps, locked, swapping
 from sapwood.models.traits import Mixture, Traits
-from sapwood.parallel.deferred import due_dtype, frozen_copy
+from sapwood.parallel.deferred import due_dtype, frozen_copy, settle
 from sapwood.plan import Pass
 from sapwood.policies.actions import ActionTokens
 from sapwood.policies.scoring import Request, score_pass
@@ -233,6 +233,7 @@ class Policy(nn.Module):
         """Sets the model up for sapwood's passes, backward ones included, and leaves it as it was found."""
         with running(self.model, self.device) as swaps:
             self.kept.take()
+            settle(self.model)
             self._set_up(swaps)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 checkpoint_blocks(self.model, swaps)

@@ -7,30 +7,39 @@ the policy, and every rank of a sharded one.
 import torch
 from torch import nn
 
-from sapwood.distributed.access import free_bytes, is_sharded, local
+from sapwood.distributed.access import free_bytes, local
 from sapwood.models.families.text import sizes_of
 from sapwood.models.families.vision import patches_per_token
 from sapwood.models.fused import is_fused_throughout
 from sapwood.models.structure import vision_modules
+from sapwood.parallel.deferred import due_dtype
+from sapwood.parallel.layers import separable_layers
 from sapwood.policies.base import Policy
 
 # On a CPU, matrix products gain little from more, and the activations stay within reach of a laptop.
 _CPU_TOKENS = 3072
 _PREFILL_TOKENS = 2048
 # On a GPU they gain nothing past the first. A frozen policy gets less: it does not know of the learning one beside it.
-_MOST_TOKENS, _MOST_FROZEN_TOKENS, _FEWEST_TOKENS = 32768, 8192, 256
+_MOST_TOKENS, _MOST_FROZEN_TOKENS, FEWEST_TOKENS = 32768, 8192, 256
 _SHARE_OF_FREE, _FROZEN_SHARE_OF_FREE = 0.85, 0.125
 # A chunk of logits, and the workspaces of cuBLAS and NCCL.
 _SCRATCH = 2 << 30
 # What a layer keeps for the backward pass, for each input and output of its matrices, by the size of the compute
 # dtype. The first are for transformers' own layers, and the second for those that the GPU's kernels take.
 _BYTES_KEPT, _FUSED_BYTES_KEPT = {2: 5, 4: 8}, {2: 3, 4: 8}
+# A frozen matrix keeps no input, so under an adapter a layer keeps less.
+_ADAPTED_BYTES_KEPT = {2: 3, 4: 5}
 _FP32_BYTES = 4
+#: What Adam keeps for each weight.
+ADAM_BYTES = 8
 
 
-def default_max_tokens(policy: Policy) -> int:
+def default_max_tokens(policy: Policy, state_bytes: int = ADAM_BYTES) -> int:
+    """`state_bytes` is what the optimiser keeps for each weight."""
     policy.kept.take()  # its memory will be free for each update
-    return tokens_that_fit(policy, free_bytes(policy.device)) if policy.device.type == "cuda" else _CPU_TOKENS
+    if policy.device.type != "cuda":
+        return _CPU_TOKENS
+    return tokens_that_fit(policy, free_bytes(policy.device), state_bytes)
 
 
 def prefill_tokens(policy: Policy) -> int:
@@ -38,40 +47,47 @@ def prefill_tokens(policy: Policy) -> int:
     return 2 * _PREFILL_TOKENS if policy.device.type == "cuda" else _PREFILL_TOKENS
 
 
-def tokens_that_fit(policy: Policy, free: int) -> int:
+def tokens_that_fit(policy: Policy, free: int, state_bytes: int = ADAM_BYTES) -> int:
     share, most = (_SHARE_OF_FREE, _MOST_TOKENS) if policy.trainable() else (_FROZEN_SHARE_OF_FREE, _MOST_FROZEN_TOKENS)
-    room = share * (free - bytes_to_come(policy))
-    tokens = max(_FEWEST_TOKENS, min(most, int(room / bytes_per_token(policy))))
+    room = share * (free - bytes_to_come(policy, state_bytes))
+    tokens = max(FEWEST_TOKENS, min(most, int(room / bytes_per_token(policy))))
     # Its four leading bits, so that a little more or less free memory seldom changes how a batch is cut.
     dropped_bits = tokens.bit_length() - 4
     return tokens >> dropped_bits << dropped_bits
 
 
-def bytes_to_come(policy: Policy) -> int:
-    """What an update will allocate whatever its passes' size. It assumes two moments for each weight, as in Adam."""
-    sharding, itemsize = policy.sharding, _itemsize(policy)
-    learning = [parameter for _, parameter in policy.trainable()]
-    total = _SCRATCH
+def bytes_to_come(policy: Policy, state_bytes: int = ADAM_BYTES) -> int:
+    """What an update will allocate whatever its passes' size."""
+    sharding = policy.sharding
+    total = working_bytes(policy, sharded=sharding is not None)
     if sharding is None or not sharding.offload:
-        for parameter in learning:
-            copies = 3 if parameter.grad is None else 2  # two moments, and a gradient
-            total += copies * local(parameter).nbytes
+        for _, parameter in policy.trainable():
+            own = local(parameter)
+            total += state_bytes * own.numel() + (own.nbytes if parameter.grad is None else 0)
+    return total
 
-    sharded_layers = [] if sharding is None else [list(layer.parameters()) for layer in sharding.layers]
-    in_layers = {id(parameter) for layer in sharded_layers for parameter in layer}
+
+def working_bytes(policy: Policy, sharded: bool, frozen: bool = False) -> int:
+    """The part of that which lasts only for a call. With `frozen`, as if the weights were frozen under an adapter."""
+    total, itemsize = _SCRATCH, _itemsize(policy)
+    if frozen:
+        return total
+    layers = [list(layer.parameters()) for layer in separable_layers(policy)] if sharded else []
+    in_layers = {id(parameter) for layer in layers for parameter in layer}
     for parameter in policy.parameters():
-        if id(parameter) in in_layers:
+        if id(parameter) in in_layers or not parameter.is_floating_point():  # quantised weights are never copied
             continue
-        if parameter.itemsize != itemsize:  # its copy for the products
+        own_size = due_dtype(parameter).itemsize
+        if own_size != itemsize:  # its copy for the products
             total += parameter.numel() * itemsize
-        if is_sharded(parameter):  # itself and its gradient, whole
-            total += parameter.numel() * parameter.itemsize * (2 if parameter.requires_grad else 1)
+        if sharded:  # itself and its gradient, whole
+            total += parameter.numel() * own_size * (2 if parameter.requires_grad else 1)
 
     # This layer and the next are gathered and copied out, and two layers' gradients are on their way.
-    largest_layer = max((sum(parameter.numel() for parameter in layer) for layer in sharded_layers), default=0)
+    largest_layer = max((sum(parameter.numel() for parameter in layer) for layer in layers), default=0)
     total += largest_layer * (4 * itemsize + 2 * _FP32_BYTES)
     # Autograd makes a whole new gradient, the embedding's above all, before it adds that to the old one.
-    largest_weight = max((parameter.numel() * parameter.itemsize for parameter in learning), default=0)
+    largest_weight = max((weight.numel() * due_dtype(weight).itemsize for _, weight in policy.trainable()), default=0)
     return total + 2 * largest_weight
 
 
@@ -92,7 +108,7 @@ def bytes_per_token(policy: Policy) -> int:
     if policy.layout == "rows" or (traits is not None and traits.recurrent):
         total *= 2  # recurrent layers and eager attention keep more than their matrices tell
     if policy.layout != "rows":
-        # Held keys and values, the copy that a pass joins to its own, and their fp32 gradients.
+        # Held keys and values, their fp32 gradients, and the copies that a pass keeps of its own.
         total += cached_numbers_per_token(policy) * (2 * _itemsize(policy) + _FP32_BYTES)
     if traits is not None and traits.head.path != "fused":
         total += 4 * _FP32_BYTES * traits.head.vocabulary  # logits, the scored ones among them, and both gradients
@@ -106,6 +122,8 @@ def cached_numbers_per_token(policy: Policy) -> int:
 
 
 def _bytes_kept(policy: Policy, block: nn.Module) -> int:
+    if policy.has_adapter and all("lora_" in name for name, x in block.named_parameters() if x.requires_grad):
+        return _ADAPTED_BYTES_KEPT[_itemsize(policy)]
     is_fused = policy.traits is not None and policy.traits.fused and is_fused_throughout(block, policy.device)
     return (_FUSED_BYTES_KEPT if is_fused else _BYTES_KEPT)[_itemsize(policy)]
 
@@ -116,9 +134,14 @@ def _itemsize(policy: Policy) -> int:
 
 def _matrix_sides(block: nn.Module, experts_per_token: int) -> int:
     """The widths of the inputs and outputs of the matrices that one token goes through, added up."""
+    # An adapter reads what its base layer reads, and its output is added to that layer's.
+    adapters = {module for name, module in block.named_modules() if "lora_" in name}
     total = 0
     for module in block.modules():
-        if isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding) or module in adapters:
+            continue
+        if isinstance(module, nn.Linear):  # a quantised one's weight has another shape
+            total += module.in_features + module.out_features
             continue
         for weight in module.parameters(recurse=False):
             if weight.ndim > 1:

@@ -1,11 +1,13 @@
 """Putting a run's parts together from its settings, and checking that they fit each other."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sapwood.config import Config
+from sapwood.errors import require
 from sapwood.learner import DamagedCheckpoint, Learner
 from sapwood.policies import Policy
 from sapwood.tasks import Task
@@ -76,9 +78,12 @@ def build_schedule(config: Config) -> RateSchedule:
 
 def build_learner(config: Config, policy: Policy, schedule: RateSchedule) -> Learner:
     options = config.optim.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+    optimizer: Any = partial(torch.optim.AdamW, fused=True, **options)
+    if config.optim.quantize:
+        optimizer = partial(require("bitsandbytes", "quantize", "`optim.quantize`").optim.AdamW8bit, **options)
     return Learner(
         policy,
-        optimizer=lambda parameters: torch.optim.AdamW(parameters, fused=True, **options),
+        optimizer=optimizer,
         scheduler=schedule.scheduler,
         max_grad_norm=config.optim.max_grad_norm or None,
         seed=config.seed,

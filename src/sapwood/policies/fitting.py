@@ -1,0 +1,127 @@
+"""Whether training fits on the device at all, and which settings would make it."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch.optim import Optimizer
+
+from sapwood.distributed.access import free_bytes, local
+from sapwood.models.quantisation import quantisation_of
+from sapwood.parallel.deferred import due_dtype
+from sapwood.policies.base import Policy
+from sapwood.policies.memory import ADAM_BYTES, FEWEST_TOKENS, bytes_per_token, working_bytes
+
+_EIGHT_BIT_ADAM_BYTES = 2
+# Of a weight in bf16: what it takes in NF4, with the embeddings and the head that stay in bf16.
+_NF4_SHARE = 0.4
+# Of the model's weights: a generous guess at those of an adapter, which learn.
+_ADAPTER_SHARE = 0.01
+_MOST_DEVICES = 4096
+
+
+def state_bytes(optimizer: Optimizer | None) -> int | None:
+    """What it will keep for each weight. None if that is not known."""
+    if isinstance(optimizer, torch.optim.Adam):  # AdamW is one
+        return ADAM_BYTES
+    if type(optimizer).__name__ in ("AdamW8bit", "Adam8bit"):
+        return _EIGHT_BIT_ADAM_BYTES
+    if isinstance(optimizer, torch.optim.SGD):
+        return 4 if any(group["momentum"] for group in optimizer.param_groups) else 0
+    return None
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """Bytes on one device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    passes: float  # an estimate, unlike the others
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.passes
+
+    def over(self, shards: float) -> "_Needs":
+        return _Needs(self.weights / shards, self.gradients / shards, self.optimizer / shards, self.passes)
+
+
+def check_fits(policy: Policy, shards: int, offload: bool, optimizer: Optimizer | None) -> None:
+    """Raises ValueError if an update cannot fit, and warns if it probably will not.
+
+    Before the policy is placed there is no `optimizer` yet, and it only refuses what would fit with none.
+    """
+    if policy.device.type != "cuda" or not policy.trainable():
+        return
+    policy.kept.take()
+    room = free_bytes(policy.device) + _bytes_on_device(policy)
+    known_state = state_bytes(optimizer)
+    whole = _whole_needs(policy, ADAM_BYTES if known_state is None else known_state, sharded=offload or shards > 1)
+    needs = whole.over(math.inf if offload else shards)
+    cannot_fit = needs.weights + needs.gradients + (needs.optimizer if known_state else 0) > room
+    if not cannot_fit and (optimizer is None or needs.total <= room):
+        return
+    cures = _cures(policy, whole, shards, offload, room) or ["Nothing that sapwood can set: take a smaller model."]
+    message = (
+        f"Training this {type(policy.model).__name__} {'does not' if cannot_fit else 'will probably not'} fit on "
+        f"{policy.device}. It needs {_size(needs.total)} and has {_size(room)}, so it is {_size(needs.total - room)} "
+        f"short. The weights take {_size(needs.weights)}, their gradients {_size(needs.gradients)}, "
+        f"{'the optimiser' if known_state is not None else 'an optimiser like AdamW'} {_size(needs.optimizer)}, and "
+        f"the smallest pass about {_size(needs.passes)}. What would fit:" + "".join(f"\n  - {cure}" for cure in cures)
+    )
+    if cannot_fit:
+        raise ValueError(message)
+    logging.getLogger("sapwood").warning(message)
+
+
+def _bytes_on_device(policy: Policy) -> int:
+    tensors = [local(x) for weight in policy.parameters() for x in (weight, weight.grad) if x is not None]
+    return sum(x.nbytes for x in tensors if x.device.type == "cuda")
+
+
+def _whole_needs(policy: Policy, state: int, sharded: bool) -> _Needs:
+    learning = [weight for _, weight in policy.trainable()]
+    return _Needs(
+        weights=sum(weight.numel() * due_dtype(weight).itemsize for weight in policy.parameters()),
+        gradients=sum(weight.numel() * due_dtype(weight).itemsize for weight in learning),
+        optimizer=state * sum(weight.numel() for weight in learning),
+        passes=working_bytes(policy, sharded) + FEWEST_TOKENS * bytes_per_token(policy),
+    )
+
+
+def _cures(policy: Policy, whole: _Needs, shards: int, offload: bool, room: int) -> list[str]:
+    """The settings that would fit, each alone, with what it would need."""
+    is_alone = shards == 1 and not offload
+    may_shard = quantisation_of(policy.model) is None
+    learning = sum(weight.numel() for _, weight in policy.trainable())
+    options: dict[str, _Needs] = {}
+    if is_alone:
+        eight_bits = replace(whole, optimizer=_EIGHT_BIT_ADAM_BYTES * learning)
+        options['8-bit AdamW (`optim.quantize = "8bit"`)'] = eight_bits
+    if not policy.has_adapter:
+        options["LoRA (`[lora]`, or `load_policy(lora=...)`)"] = _with_adapter(policy, 1).over(shards)
+    if is_alone and may_shard:
+        options['LoRA on 4-bit weights (`policy.quantize = "nf4"`)'] = _with_adapter(policy, _NF4_SHARE)
+    if may_shard and not offload:
+        sharded = replace(whole, passes=working_bytes(policy, True) + FEWEST_TOKENS * bytes_per_token(policy))
+        on_host = _size(whole.total - whole.passes)
+        options[f"`offload` (`update.offload = true`), with {on_host} of the host's memory"] = sharded.over(math.inf)
+        enough = next((n for n in range(shards + 1, _MOST_DEVICES) if sharded.over(n).total <= room), None)
+        if enough is not None:
+            options[f"sharding over {enough} such GPUs, with `torchrun`"] = sharded.over(enough)
+    return [f"{name}: {_size(needs.total)}" for name, needs in options.items() if needs.total <= room]
+
+
+def _with_adapter(policy: Policy, share: float) -> _Needs:
+    """If only an adapter learned, over weights that take this `share` of the compute dtype's bytes."""
+    count = sum(weight.numel() for weight in policy.parameters())
+    frozen, adapter = share * count * (policy.compute_dtype or torch.float32).itemsize, 4 * _ADAPTER_SHARE * count
+    passes = working_bytes(policy, sharded=False, frozen=True) + FEWEST_TOKENS * bytes_per_token(policy)
+    return _Needs(frozen + adapter, adapter, 2 * adapter, passes)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 or not count else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,118 @@
+"""Runs that are large for their device."""
+
+import logging
+from contextlib import contextmanager
+from functools import partial
+from logging.handlers import BufferingHandler
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+import sapwood as sw
+from sapwood.policies import Policy, fitting, memory
+from tests.cuda_stand_in import GIB, measure, on_stand_in
+from tests.cuda_stand_in.test_memory import peak_of_a_call, unrelated_rows
+from tests.support.models import tiny_learner, tiny_model
+
+MIB = 1 << 20
+ADAMW = partial(torch.optim.AdamW, lr=1e-3)
+
+
+def deep_model(layers=16):
+    """Each layer has 0.2M weights, so 16 take 13 MB in fp32."""
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 32}
+    return tiny_model(**sizes, num_hidden_layers=layers, initializer_range=0.02)
+
+
+@contextmanager
+def warnings_logged():
+    handler = BufferingHandler(100)
+    logging.getLogger("sapwood").addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.getLogger("sapwood").removeHandler(handler)
+
+
+def test_a_full_qwen3_8b_on_80_gb_is_refused_with_the_figures_and_what_would_fit(monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        policy = Policy(AutoModelForCausalLM.from_config(Qwen3Config(**sizes)), layout="tree", precision="bf16")
+    monkeypatch.setattr(Policy, "device", torch.device("cuda", 0))
+    monkeypatch.setattr(fitting, "free_bytes", lambda device: 80 * GIB)
+    with pytest.raises(ValueError, match=r"does not fit on cuda:0.* 7\d\.\d GB short.* 32\.8 GB.* 65\.5 GB") as error:
+        fitting.check_fits(policy, 1, False, torch.optim.AdamW(policy.parameters()))
+    cures = str(error.value).partition("What would fit:")[2]
+    assert all(cure in cures for cure in ("[lora]", "nf4", "update.offload", "over 3 such GPUs"))
+    assert "8bit" not in cures
+    fitting.check_fits(policy, 3, False, torch.optim.AdamW(policy.parameters()))
+
+
+@on_stand_in(memory=40 * MIB)
+def test_only_what_cannot_fit_is_refused_and_what_is_doubtful_gets_a_warning():
+    policy = sw.load_policy(deep_model(), precision="fp32")
+    with pytest.raises(ValueError, match="does not fit"):
+        sw.Learner(policy, optimizer=ADAMW, max_tokens=16)
+    with warnings_logged() as records:
+        learner = sw.Learner(policy, optimizer=partial(torch.optim.SGD, lr=0.1), max_tokens=16)
+    assert ["will probably not fit" in record.getMessage() for record in records] == [True]
+    assert learner.update(unrelated_rows(1, 8), sw.losses.SFT())["skipped"] == 0
+
+
+@pytest.mark.parametrize("is_object", [False, True])
+@on_stand_in(memory=8 * MIB)
+def test_offload_trains_a_model_that_is_larger_than_the_device(is_object, tmp_path):
+    deep_model().save_pretrained(tmp_path)
+    policy = sw.load_policy(deep_model() if is_object else tmp_path, precision="fp32")
+    with pytest.raises(ValueError, match="does not fit"):
+        sw.Learner(policy, optimizer=ADAMW)
+    learner, batch = sw.Learner(policy, optimizer=ADAMW, offload=True), unrelated_rows(1, 8)
+    want, _ = sw.reference.loss(deep_model(), batch, sw.losses.SFT())
+    assert learner.update(batch, sw.losses.SFT())["loss"] == pytest.approx(want.item(), rel=1e-4)
+
+
+@on_stand_in()
+def test_layers_reach_the_device_only_when_they_are_needed_there(tmp_path):
+    deep_model(8).save_pretrained(tmp_path)
+    with measure() as usage:
+        tiny_learner(tmp_path, offload=True)
+    assert usage.peak_bytes < 0.5 * sum(weight.nbytes for weight in deep_model(8).parameters())
+    sampling = sw.load_policy(tmp_path)
+    sw.sample(sampling, [[3, 4]], n=1, max_new_tokens=2)
+    for policy in (sampling, tiny_learner(tmp_path).policy):
+        assert {weight.device.type for weight in policy.parameters()} == {"cuda"}
+
+
+@on_stand_in(ranks=2, memory=16 * MIB)
+def test_sampling_that_gathers_for_every_token_says_so_once():
+    policy = tiny_learner(deep_model(12)).policy
+    with warnings_logged() as records:
+        for _ in range(2):
+            sw.sample(policy, [[3, 4]], n=1, max_new_tokens=2)
+    assert sum("again for every token" in record.getMessage() for record in records) == (sw.distributed.rank() == 0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]], ids=["all", "two"])
+@on_stand_in()
+def test_the_estimate_for_lora_is_close(precision, targets):
+    policy = sw.load_policy(deep_model(6), precision=precision, lora=peft.LoraConfig(r=8, target_modules=targets))
+    learner = sw.Learner(policy, max_tokens=4096)
+    measured = (peak_of_a_call(learner, 8) - peak_of_a_call(learner, 4)) / (4 * 32)
+    assert measured <= memory.bytes_per_token(policy) <= 2 * measured
+
+
+@on_stand_in()
+def test_a_row_twelve_passes_long_takes_a_fraction_of_the_memory():
+    policy, row = sw.load_policy(deep_model(4), precision="fp32"), unrelated_rows(1, 12 * 40)
+
+    def peak(max_tokens):
+        learner = sw.Learner(policy, max_tokens=max_tokens)
+        with measure() as usage:
+            learner.forward_backward(row, sw.losses.SFT())
+        return usage.peak_bytes
+
+    peak(40)  # the weights' gradients stay from here on
+    assert peak(40) <= 0.35 * peak(12 * 40)
