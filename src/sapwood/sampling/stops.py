@@ -1,5 +1,6 @@
 """Where a response ends."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -46,7 +47,12 @@ class Stops:
 
     def end_of(self, response: Sequence[int]) -> int | None:
         """The length at which the response ends, if it does."""
-        return next((length for length in range(1, len(response) + 1) if self.ends(response[:length])), None)
+        end = next((length for length, token in enumerate(response, 1) if token in self.tokens), None)
+        response = response[:end]
+        if not self.strings or not self._holds_string(response):
+            return end
+        # Trying each length would decode a long response thousands of times.
+        return bisect_left(range(len(response)), True, key=lambda length: self._holds_string(response[:length]))
 
     def _holds_string(self, ids: Sequence[int]) -> bool:
         text = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
