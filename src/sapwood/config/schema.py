@@ -103,6 +103,21 @@ class Environment(Section):
     concurrency: Count | None = None
 
 
+class Vllm(Section):
+    """The arguments of `sapwood.sampling.VLLM`."""
+
+    url: Annotated[list[str], BeforeValidator(_listed)] | None = None
+    shared: bool = False
+    devices: Items | None = None
+    tensor_parallel: Count = 1
+    command: str | Path = "vllm"
+    args: list[str] = Field(default_factory=list)
+    transfer: Literal["auto", "adapter", "stream", "folder"] = "auto"
+    folder: str | Path | None = None
+    timeout: Positive = 1800.0
+    retries: Annotated[Whole, Field(le=10)] = 2
+
+
 class Sampling(Section):
     prompts: Count = 8
     n: Count = 8
@@ -114,6 +129,13 @@ class Sampling(Section):
     top_k: Annotated[int, Field(ge=-1), BeforeValidator(_not_a_flag)] = 0  # -1 is how vLLM writes none
     min_p: Annotated[float, AfterValidator(_no_min_p)] = 0.0
     lag: Annotated[Whole, Field(le=MAX_LAG)] = 0
+    vllm: Vllm = Vllm()
+
+    @model_validator(mode="after")
+    def _vllm_is_used(self) -> Self:
+        if self.vllm != Vllm() and self.sampler != "vllm":
+            raise ValueError('has a section [sampling.vllm], which needs `sampling.sampler = "vllm"`.')
+        return self
 
     @model_validator(mode="after")
     def _within_the_limit(self) -> Self:

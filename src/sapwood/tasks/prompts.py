@@ -47,7 +47,7 @@ class _Sampled:
 
 
 class Prompts(TextTask):
-    honours = frozenset({"sampling.lag", "sampling.top_k", "sampling.top_p"})
+    honours = frozenset({"sampling.lag", "sampling.top_k", "sampling.top_p", "sampling.vllm"})
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config, folder)
@@ -58,7 +58,8 @@ class Prompts(TextTask):
             [project.load(tool, "environment.tools") for tool in config.environment.tools],
             **config.environment.model_dump(include={"max_turns", "threads", "timeout", "concurrency"}),
         )
-        self._sampler = RunSampler(build_sampler(config.sampling, project), lags=config.sampling.lag > 0)
+        sampler = build_sampler(config.sampling, project, config.data.max_prompt_tokens)
+        self._sampler = RunSampler(sampler, lags=config.sampling.lag > 0)
         self._lookahead: Lookahead[_Sampled] = Lookahead(self._sampler.requests)
         self._needs_greedy_reward = "reward_baseline" in self._estimator_needs()
         self._has_rewards = bool(functions) or self.environment.has_steps
@@ -88,6 +89,8 @@ class Prompts(TextTask):
 
     def rehearse(self, learner: Learner) -> None:
         prepared = self._prepared(learner.policy)
+        self._sampler.update_weights(learner, steps_done=0)
+        self._check_samplers_context(prepared)
         examples = (prepared.train or prepared.held_out)[:2]
         groups = self._scored_groups(learner, self.share(examples), self._request(2, "rehearsal"), steps_done=0)
         with together():
@@ -134,6 +137,18 @@ class Prompts(TextTask):
                 self._reward_by_teacher(learner, [row for rows in groups for row in rows])
             outcomes += [_outcome(rows) for rows in groups if rows]
         return outcomes
+
+    def _check_samplers_context(self, prepared: _Prepared) -> None:
+        """A server may take less than the model, and a long prompt would then end the run when its turn came."""
+        context, collector = self._sampler.context, prepared.collector
+        if context is None or (room := context - self.config.sampling.max_new_tokens) >= collector.max_prompt_tokens:
+            return
+        for example in (*prepared.train, *prepared.held_out):
+            if not collector.encoder.fits(collector.conversation(example), example, room):
+                raise ValueError(
+                    f"{example.where}: the prompt and `sampling.max_new_tokens` do not fit vLLM's context of {context} "
+                    f"tokens. Raise its --max-model-len, or set `data.max_prompt_tokens = {room}`."
+                )
 
     def _request(self, n: int, *seed_keys: int | str, greedy: bool = False) -> SamplingRequest:
         temperature = 0 if greedy else self.config.sampling.temperature

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from sapwood.agents.requests import BatchedRequests, ConcurrentRequests, Requests
@@ -11,14 +12,16 @@ from sapwood.config.schema import Sampling
 from sapwood.distributed import all_gather, world_size
 from sapwood.learner import Learner
 from sapwood.rollouts import Rollouts
-from sapwood.sampling import BuiltinSampler
+from sapwood.sampling import VLLM, BuiltinSampler
 from sapwood.sampling.protocol import ConcurrentSampler, Sampler
 
 
-def build_sampler(settings: Sampling, project: Project) -> Sampler:
+def build_sampler(settings: Sampling, project: Project, max_prompt_tokens: int | None = None) -> Sampler:
     """The sampler that the `[sampling]` section names."""
     if not settings.sampler:
         return BuiltinSampler(copy_weights=settings.lag > 0)
+    if settings.sampler == "vllm":
+        return _build_vllm(settings, project, max_prompt_tokens)
     sampler = project.load(settings.sampler, "sampling.sampler")
     if isinstance(sampler, type):
         sampler = sampler()
@@ -27,6 +30,15 @@ def build_sampler(settings: Sampling, project: Project) -> Sampler:
             f"`sampling.sampler` must have the methods `sample` and `update_weights`; {sampler!r} lacks one."
         )
     return sampler
+
+
+def _build_vllm(settings: Sampling, project: Project, max_prompt_tokens: int | None) -> VLLM:
+    arguments = dict(settings.vllm)
+    if len(Path(arguments["command"]).parts) > 1:  # a bare name is looked for on the PATH
+        arguments["command"] = project.path(arguments["command"], "sampling.vllm.command").absolute()
+    if arguments["folder"] is not None:
+        arguments["folder"] = project.folder / Path(arguments["folder"]).expanduser()
+    return VLLM(**arguments, context=(max_prompt_tokens or 1) + settings.max_new_tokens, lag=settings.lag)
 
 
 class RunSampler:
@@ -57,6 +69,11 @@ class RunSampler:
             with self._one_call_at_a_time:
                 self._sampler.update_weights(learner)
                 self._policy_version = steps_done
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a row, if the sampler has a limit of its own. It needs `update_weights` first."""
+        return self._sampler.context if isinstance(self._sampler, VLLM) else None
 
     def keep_collecting(self) -> None:
         """From now on `requests` may be used at any time, and on any thread. Every rank must call it."""

@@ -62,6 +62,7 @@ def _refuse_unhonoured(config: Config, kind: type[Task]) -> None:
         "sampling.lag": sampling.lag > 0,
         "sampling.top_k": sampling.top_k > 0,
         "sampling.top_p": sampling.top_p < 1,
+        "sampling.vllm": sampling.sampler == "vllm",
     }
     for key in is_set:
         if is_set[key] and key not in kind.honours:
