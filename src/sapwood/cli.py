@@ -35,7 +35,9 @@ def train(
     context: typer.Context,
     config: Annotated[
         str,
-        typer.Argument(metavar="RECIPE_OR_FILE", help="A TOML file, or a built-in recipe: lookup, quiz, metaworld."),
+        typer.Argument(
+            metavar="RECIPE_OR_FILE", help="A TOML file, or a built-in recipe: lookup, quiz, agent, metaworld."
+        ),
     ],
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
     assignments: Annotated[

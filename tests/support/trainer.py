@@ -1,5 +1,6 @@
 """A tiny chat model, and a project that trains it."""
 
+import copy
 import functools
 import json
 import string
@@ -61,6 +62,20 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     )
+
+
+def thinking_tokenizer():
+    """Its template writes tool calls, and drops the thoughts that came before the user's last message."""
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = (
+        "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+        "{% for message in messages %}<s>{{ message.role[0] }}:"
+        "{% if message.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+        "<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content }}"
+        "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+        "</s>\n{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
+    )
+    return tokenizer
 
 
 def chat_model(seed=0):

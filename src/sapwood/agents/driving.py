@@ -17,8 +17,8 @@ T = TypeVar("T")
 #: Yields futures, and returns a `T`.
 Job = Generator[Future[Any], None, T]
 
-#: How long it may take to notice that a batch is no longer wanted.
-PATIENCE_SECONDS = 0.05
+# How long it may take to notice an agent's request, or that a batch is no longer wanted.
+_PATIENCE_SECONDS = 0.02
 
 
 def result_of(future: Future[T]) -> Job[T]:
@@ -26,8 +26,12 @@ def result_of(future: Future[T]) -> Job[T]:
     return future.result()
 
 
-def drive(jobs: Sequence[Job[None]], requests: Requests, at_once: int | None = None) -> None:
-    """Runs the jobs to their ends, each as soon as its own future is done. If one fails, all are closed."""
+def drive(jobs: Sequence[Job[None]], requests: Requests, at_once: int | None = None, *, in_step: bool = True) -> None:
+    """Runs the jobs to their ends, each as soon as its own future is done. If one fails, all are closed.
+
+    A sampler that takes requests in batches is called once all jobs wait for it, if they go `in_step`, and else
+    whenever it has any.
+    """
     unstarted = deque(jobs)
     waiting: dict[Job[None], Future[Any]] = {}  # in the jobs' own order, whichever is the quickest
     ready: SimpleQueue[Job[None]] = SimpleQueue()
@@ -50,9 +54,9 @@ def drive(jobs: Sequence[Job[None]], requests: Requests, at_once: int | None = N
                 advance(unstarted.popleft())
                 continue
             if ready.empty():
-                requests.flush(waiting.values())
+                requests.flush(waiting.values() if in_step else None)
             job_ready = None
             with suppress(Empty):
-                job_ready = ready.get(timeout=PATIENCE_SECONDS)
+                job_ready = ready.get(timeout=_PATIENCE_SECONDS)
             if job_ready is not None:
                 advance(job_ready)

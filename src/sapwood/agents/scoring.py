@@ -153,14 +153,14 @@ def _combine(functions: Sequence[RewardFunction], values: Sequence[float | None]
     columns = {}
     weighted = []
     for function, value in zip(functions, values, strict=True):
-        columns[f"reward/{function.name}"] = _if_finite(value)
+        columns[f"reward/{function.name}"] = if_finite(value)
         if value is not None:
             weighted.append(function.weight * value)
-    columns["reward"] = _if_finite(sum(weighted)) if weighted else None
+    columns["reward"] = if_finite(sum(weighted)) if weighted else None
     return columns
 
 
-def _if_finite(value: float | None) -> float | None:
+def if_finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 

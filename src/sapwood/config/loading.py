@@ -21,6 +21,7 @@ _MAIN_KEYS = {
     "data": "train",
     "reward": "functions",
     "environment": "function",
+    "agent": "function",
     "teacher": "model",
     "task": "name",
     "loss": "name",

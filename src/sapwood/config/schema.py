@@ -103,6 +103,12 @@ class Environment(Section):
     concurrency: Count | None = None
 
 
+class Agent(Section):
+    function: Any = None
+    concurrency: Annotated[Count, Field(le=4096)] = 64
+    timeout: Positive = 600
+
+
 class Vllm(Section):
     """The arguments of `sapwood.sampling.VLLM`."""
 
@@ -248,6 +254,7 @@ class Config(Section):
     data: Data = Data()
     reward: Reward = Reward()
     environment: Environment = Environment()
+    agent: Agent = Agent()
     sampling: Sampling = Sampling()
     loss: Choice = Choice()
     terms: dict[str, Weighted] = Field(default_factory=dict)

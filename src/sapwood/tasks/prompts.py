@@ -29,10 +29,10 @@ from sapwood.tasks.text import EVAL_CHUNK, TextTask, context_length
 
 
 @dataclass(frozen=True)
-class _Prepared:
+class Prepared:
     """What depends on the policy's tokenizer and context: the collector, and the examples that fit."""
 
-    collector: EpisodeCollector
+    collector: Collector
     train: list[Example]
     held_out: list[Example]
 
@@ -62,7 +62,7 @@ class Prompts(TextTask):
         self._sampler = RunSampler(sampler, lags=config.sampling.lag > 0)
         self._lookahead: Lookahead[_Sampled] = Lookahead(self._sampler.requests)
         self._needs_greedy_reward = "reward_baseline" in self._estimator_needs()
-        self._has_rewards = bool(functions) or self.environment.has_steps
+        self._functions = functions
         if not self._has_rewards and config.teacher.model is None:
             raise ValueError('`reward.functions` is missing. Name one under [reward]: functions = ["rewards.py:name"].')
         if not self._has_rewards:
@@ -80,7 +80,7 @@ class Prompts(TextTask):
     def read(self) -> tuple[list[Example], list[Example]]:
         """The training and the held-out examples."""
         config = self.config
-        return read_splits(config.data, config.eval, partial(prompt_of, column=config.data.prompt), config.project)
+        return read_splits(config.data, config.eval, self._prompt_of, config.project)
 
     def load_policy(self) -> Policy:
         policy = super().load_policy()
@@ -91,13 +91,7 @@ class Prompts(TextTask):
         prepared = self._prepared(learner.policy)
         self._sampler.update_weights(learner, steps_done=0)
         self._check_samplers_context(prepared)
-        examples = (prepared.train or prepared.held_out)[:2]
-        groups = self._scored_groups(learner, self.share(examples), self._request(2, "rehearsal"), steps_done=0)
-        with together():
-            if self.config.sampling.lag and any(row["rollout_log_probs"] is None for rows in groups for row in rows):
-                raise ValueError(
-                    "`sampling.lag` needs `rollout_log_probs` from `sampling.sampler`, to correct for older weights."
-                )
+        self._try_out(learner, (prepared.train or prepared.held_out)[:2], n=2)
 
     def collect(self, learner: Learner, draw: Draw) -> Rollouts:
         prepared, steps_done = self._prepared(learner.policy), draw.step - 1
@@ -150,18 +144,38 @@ class Prompts(TextTask):
                     f"tokens. Raise its --max-model-len, or set `data.max_prompt_tokens = {room}`."
                 )
 
+    @property
+    def _has_rewards(self) -> bool:
+        return bool(self._functions) or self.environment.has_steps
+
+    def _prompt_of(self, example: Example) -> Any:
+        """What tells examples apart, so that none is both trained on and held out."""
+        return prompt_of(example, self.config.data.prompt)
+
+    def _check_columns(self, examples: list[Example]) -> None:
+        self.environment.check(columns_of(examples))
+
+    def _try_out(self, learner: Learner, examples: Sequence[Example], n: int) -> list[list[Row]]:
+        groups = self._scored_groups(learner, self.share(examples), self._request(n, "rehearsal"), steps_done=0)
+        with together():
+            if self.config.sampling.lag and any(row["rollout_log_probs"] is None for rows in groups for row in rows):
+                raise ValueError(
+                    "`sampling.lag` needs `rollout_log_probs` from `sampling.sampler`, to correct for older weights."
+                )
+        return groups
+
     def _request(self, n: int, *seed_keys: int | str, greedy: bool = False) -> SamplingRequest:
         temperature = 0 if greedy else self.config.sampling.temperature
         return SamplingRequest(n, temperature, lambda turn, *episode: self.seed(*seed_keys, turn, rank(), *episode))
 
-    def _sample_draw(self, prepared: _Prepared, index: int, requests: Requests) -> _Sampled:
+    def _sample_draw(self, prepared: Prepared, index: int, requests: Requests) -> _Sampled:
         picked = self.pick(prepared.train, Draw(0, index))  # only the index matters, and its step is not yet known
         sample = partial(prepared.collector.sample, [example for _, example in picked], requests)
         groups = sample(self._request(self.config.sampling.n, "train", index))
         greedy = sample(self._request(1, "greedy", greedy=True)) if self._needs_greedy_reward else []
         return _Sampled([group_id for group_id, _ in picked], groups, greedy)
 
-    def _take_lagged(self, prepared: _Prepared, draw: Draw) -> _Sampled:
+    def _take_lagged(self, prepared: Prepared, draw: Draw) -> _Sampled:
         """Every step takes a draw or more, so one that starts `lag` draws early is at most `lag` steps old."""
         ahead = min(self.config.sampling.lag, self.config.steps - draw.step)
         for index in range(draw.index, draw.index + ahead + 1):
@@ -199,7 +213,7 @@ class Prompts(TextTask):
         for row, teacher, student in zip(rows, teachers, students, strict=True):
             row["reward"] = float((teacher - student).sum()) / max(1, sum(row["mask"]))
 
-    def _prepare(self, policy: Policy) -> _Prepared:
+    def _prepare(self, policy: Policy) -> Prepared:
         encoder = self.encoder_for(policy, self.environment.tools.functions)
         collector = EpisodeCollector(
             encoder, self.environment, self.scorer, self.config.sampling, context_length(policy)
@@ -214,7 +228,7 @@ class Prompts(TextTask):
                 "The prompts are plain text, so the model's chat template is not applied. Set `data.chat = true` to "
                 "send each as a user's message, as an instruction-tuned model expects, or `false` to keep them so."
             )
-        return _Prepared(collector, train, held_out)
+        return Prepared(collector, train, held_out)
 
     def _estimator_needs(self) -> set[str]:
         choice = self.config.advantage
@@ -224,10 +238,10 @@ class Prompts(TextTask):
 
     def _check_examples(self, key: str, examples: Sequence[Example]) -> None:
         for example in examples:
-            prompt_of(example, self.config.data.prompt)
+            self._prompt_of(example)
         if examples:
             self.warnings |= self.scorer.check(examples)
-            self.environment.check(columns_of(examples))
+            self._check_columns(list(examples))
         self.record_content(key, examples)
 
     def _warn_of_leaks(self) -> None:
@@ -236,7 +250,7 @@ class Prompts(TextTask):
             return
 
         def key(example: Example) -> str:
-            return prompt_key(example.values[data.prompt], example, data.images)
+            return prompt_key(self._prompt_of(example), example, data.images)
 
         trained = set(map(key, self.train))
         if leaked := sum(key(example) in trained for example in self.held_out):

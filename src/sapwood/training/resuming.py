@@ -18,7 +18,7 @@ from sapwood.runs.folder import EarlierRun, step_of
 # These may change between one start and the next.
 _MAY_CHANGE = re.compile(
     r"steps|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|update\.(max_tokens|mesh|offload|sequence_parallel)"
-    r"|policy\.(device|activation_checkpointing)|environment\.(threads|timeout|concurrency)"
+    r"|policy\.(device|activation_checkpointing)|(environment|agent)\.(threads|timeout|concurrency)"
 )
 
 

@@ -11,6 +11,7 @@ from sapwood.errors import require
 from sapwood.learner import DamagedCheckpoint, Learner
 from sapwood.policies import Policy
 from sapwood.tasks import Task
+from sapwood.tasks.agent import AgentTask
 from sapwood.tasks.prompts import Prompts
 from sapwood.tasks.rollout_file import EvaluatedRolloutFile, RolloutFile
 from sapwood.tasks.supervised import Chats, Pairs
@@ -42,6 +43,8 @@ def build_task(config: Config, folder: Path, compares_groups: bool) -> Task:
     kind = config.project.load(config.task.name or "prompts", "task.name", _TASKS)
     if config.data.rollouts is not None and kind in _TASKS.values():
         kind = RolloutFile if config.data.eval is None else EvaluatedRolloutFile
+    if config.agent.function is not None and kind is Prompts:
+        kind = AgentTask
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise ValueError(f"`task.name` must name a subclass of `sapwood.tasks.Task`, not {kind!r:.60}.")
     _refuse_unhonoured(config, kind)
@@ -59,6 +62,7 @@ def build_task(config: Config, folder: Path, compares_groups: bool) -> Task:
 def _refuse_unhonoured(config: Config, kind: type[Task]) -> None:
     sampling = config.sampling
     is_set = {
+        "agent.function": config.agent.function is not None,
         "sampling.lag": sampling.lag > 0,
         "sampling.top_k": sampling.top_k > 0,
         "sampling.top_p": sampling.top_p < 1,

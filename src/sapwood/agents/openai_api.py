@@ -1,0 +1,192 @@
+"""OpenAI's chat completions: what a request may ask, and the shape of the answer."""
+
+import base64
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from sapwood.chat.messages import Message, Messages
+
+#: Settings that are the run's. A request may name them, as most agents do, but cannot change them.
+RUNS_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "logit_bias")
+# These say nothing of the reply.
+_LABELS = {"seed", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+
+_Count = Annotated[int, Field(ge=1, strict=True)]
+_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class ApiError(Exception):
+    """What the agent is answered with in place of a completion."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _Call(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Message:
+        message = self.model_dump(exclude_none=True, exclude={"reasoning"})
+        if self.role == "developer":  # most templates know it only by its older name
+            message["role"] = "system"
+        if self.reasoning and not self.reasoning_content:
+            message["reasoning_content"] = self.reasoning
+        content = self.content or ""
+        return message | {"content": content if isinstance(content, str) else [_part(part) for part in content]}
+
+
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str(url)}}:
+            head, _, data = url.partition(",")
+            if not (head.startswith("data:") and head.endswith(";base64") and data):
+                raise ValueError("URLs are not fetched. Send the image itself, as data:image/png;base64,...")
+            return {"type": "image", "image": base64.b64decode(data, validate=True)}
+    raise ValueError(f"A message's parts must be `text` or `image_url`, not {part!r:.80}.")
+
+
+class ChatRequest(BaseModel):
+    """The body of a request. What it asks and a run cannot give is refused."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    model: str = ""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = Field(default_factory=list)
+    stream: bool = False
+    stream_options: dict[str, Any] = Field(default_factory=dict)
+    # As in vLLM.
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    # Any other value would need sampling from another distribution than the one that is trained.
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+
+    @classmethod
+    def parse(cls, body: bytes) -> "ChatRequest":
+        try:
+            values = json.loads(body)
+            if isinstance(values, dict):
+                values = {key: value for key, value in values.items() if value is not None}
+            request = cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "body"
+            raise ApiError(400, f"`{where}` cannot be {problem['input']!r:.60}: {problem['msg']}.") from None
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}") from None
+        if unknown := sorted(set(request.model_extra or ()) - _LABELS - set(RUNS_SETTINGS)):
+            raise ApiError(400, f"`{unknown[0]:.60}` is not supported in training.", "unsupported_parameter")
+        for tool in request.tools:
+            if not (isinstance(tool.get("function"), dict) and isinstance(tool["function"].get("name"), str)):
+                raise ApiError(400, f"`tools` must be functions with a name, not {tool!r:.80}.")
+        if request.add_generation_prompt is False and not request.continue_final_message:
+            raise ApiError(400, "`add_generation_prompt` can be false only with `continue_final_message`.")
+        return request
+
+    def conversation(self) -> Messages:
+        return [message.for_template() for message in self.messages]
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        effort = {} if self.reasoning_effort is None else {"reasoning_effort": self.reasoning_effort}
+        return self.chat_template_kwargs | effort
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One reply. `message` is in transformers' shape, and each of its calls has an `id`."""
+
+    message: Message
+    truncated: bool
+    prompt_tokens: int
+    completion_tokens: int
+
+    def body(self, request: ChatRequest) -> dict[str, Any]:
+        choice = {"index": 0, "message": self._message(), "finish_reason": self._finish_reason(), "logprobs": None}
+        return _head(request, "chat.completion") | {"choices": [choice], "usage": self._usage()}
+
+    def events(self, request: ChatRequest) -> Iterator[str]:
+        """The reply as server-sent events."""
+        head, delta = _head(request, "chat.completion.chunk"), self._message()
+        for index, call in enumerate(delta.get("tool_calls", ())):
+            call["index"] = index
+        chunks: list[dict[str, Any]] = [
+            {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": self._finish_reason()}]},
+        ]
+        if request.stream_options.get("include_usage"):
+            chunks.append({"choices": [], "usage": self._usage()})
+        for chunk in chunks:
+            yield f"data: {json.dumps(head | chunk)}\n\n"
+        yield "data: [DONE]\n\n"
+
+    def _message(self) -> Message:
+        message = dict(self.message)
+        if calls := message.get("tool_calls"):
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_with_text_arguments(call) for call in calls]
+        return message
+
+    def _finish_reason(self) -> str:
+        if self.truncated:
+            return "length"
+        return "tool_calls" if self.message.get("tool_calls") else "stop"
+
+    def _usage(self) -> dict[str, int]:
+        prompt, completion = self.prompt_tokens, self.completion_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+def _head(request: ChatRequest, kind: str) -> dict[str, Any]:
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": request.model,
+    }

@@ -1,0 +1,199 @@
+"""A user's own agent, through the official client."""
+
+import asyncio
+import http.client
+import json
+import threading
+import time
+from urllib.parse import urlsplit
+
+import pytest
+from openai import APIStatusError, AsyncOpenAI, OpenAI
+
+from sapwood.agents.endpoint import MAX_BODY_BYTES
+from tests.support.trainer import Engine, Scripted, record_updates, thinking_tokenizer, tiny_tokenizer, train
+
+CLIENT = OpenAI(api_key="none", base_url="http://127.0.0.1:1")
+ONE_STEP = {"data.train": [{"task": "go"}], "steps": 1, "sampling.prompts": 1, "sampling.n": 2, "reward.functions": []}
+
+
+def ask(base_url, api_key, *texts, **settings):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    client = CLIENT.with_options(base_url=base_url, api_key=api_key)
+    return client.chat.completions.create(**{"model": "any", "messages": messages} | settings)
+
+
+def run(folder, agent, **settings):
+    return train(folder, agent=agent, **ONE_STEP | settings)
+
+
+def test_each_row_is_one_call_and_the_update_computes_their_tree(tmp_path, monkeypatch):
+    def agent(base_url, api_key, task):
+        history, calls = [task], []
+        for turn in range(20):
+            said = ask(base_url, api_key, *history, max_tokens=2).choices[0].message.content
+            calls.append((list(history), said))
+            history += [said, str(turn % 10)]
+            if turn == 9:
+                history = ["in short", *history[-2:]]
+        episodes.append(calls)
+        return len(episodes)
+
+    seen, episodes, tokenizer = record_updates(monkeypatch), [], tiny_tokenizer()
+    line = run(tmp_path, agent).metrics[0]
+    batch = seen[0][0]
+    assert batch["step"] == [*range(20)] * 2 and batch["episode"] == [0] * 20 + [1] * 20
+    for row in batch:
+        history, said = episodes[int(row["reward"]) - 1][row["step"]]
+        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(history)]
+        assert row["prompt"] == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert tokenizer.decode(row["response"]).removesuffix("</s>") == said and all(row["mask"])
+    assert line["sampler/current/max_abs_diff"] < 1e-4 and line["sample/turns"] == 20
+    rows = [row["prompt"] + row["response"] for row in batch]
+    tree = len({tuple(row[:length]) for row in rows for length in range(1, len(row) + 1)})
+    assert 0.8 * tree < line["tokens/computed"] <= 1.1 * tree < line["tokens/rows"] / 3
+
+
+def test_a_request_may_only_shorten_a_reply_or_add_stop_strings(tmp_path):
+    class Listening(Scripted):
+        def sample(self, prompts, **settings):
+            heard.append((settings["max_new_tokens"], settings["temperature"], settings["stop"]))
+            return super().sample(prompts, **settings)
+
+    def agent(base_url, api_key):
+        ask(base_url, api_key, "a", max_tokens=1000, temperature=0)
+        answers.append(ask(base_url, api_key, "a", max_completion_tokens=3, stop="yz").choices[0].message.content)
+        return 1
+
+    heard, answers = [], []
+    result = run(tmp_path, agent, sampler=Listening(lambda text, number: "xyz"))
+    assert {(*call[:2], *call[2]) for call in heard} == {(4, 1), (3, 1, "yz")} and set(answers) == {"x"}
+    assert any("its own `temperature`" in text for text in result.summary["warnings"])
+
+
+def test_bad_requests_get_errors_in_openais_shape(tmp_path):
+    def status(*arguments, **settings):
+        with pytest.raises(APIStatusError) as refusal:
+            ask(*arguments, **settings)
+        return refusal.value.status_code, refusal.value.body["message"]
+
+    def raw(url, key, path, body, **headers):
+        connection = http.client.HTTPConnection(urlsplit(url).netloc)
+        connection.request("POST", path, body, {"Authorization": f"Bearer {key}"} | headers)
+        response = connection.getresponse()
+        return response.status, json.load(response)["error"]["message"]
+
+    def agent(base_url, api_key):
+        if keys:
+            picture = [{"type": "image_url", "image_url": {"url": f"{base_url}/cat.png"}}]
+            found.update(
+                {
+                    "running episode": status(base_url, keys[0], "a"),
+                    "API key": status(base_url, "guess", "a"),
+                    "not fetched": status(base_url, api_key, picture),
+                    "`text` or `image_url`": status(base_url, api_key, [{"type": "image", "path": "cat.png"}]),
+                    "`n`": status(base_url, api_key, "a", n=2),
+                    "`tool_choice`": status(base_url, api_key, "a", tool_choice="required"),
+                    "`response_format": status(base_url, api_key, "a", response_format={"type": "json_object"}),
+                    "`guided_regex`": status(base_url, api_key, "a", extra_body={"guided_regex": "a"}),
+                    "limit of 511": status(base_url, api_key, "a" * 600),
+                    "JSON": raw(base_url, api_key, "/v1/chat/completions", "{"),
+                    "Not Found": raw(base_url, api_key, "/v1/responses", "{}"),
+                    "MiB": raw(
+                        base_url, api_key, "/v1/chat/completions", None, **{"Content-Length": MAX_BODY_BYTES + 1}
+                    ),
+                }
+            )
+        keys.append(api_key)
+        urls.append(base_url)
+        assert len(CLIENT.with_options(base_url=base_url, api_key=api_key).models.list().data) == 1
+        return len(ask(base_url, api_key, "a").choices)
+
+    keys, urls, found = [], [], {}
+    line = run(tmp_path, agent, sampler=Engine(), **{"agent.concurrency": 1}).metrics[0]
+    assert line["agent/failed"] == 0 and line["sample/turns"] == 1 and len(set(keys)) == 3
+    assert [code for code, _ in found.values()] == [401, 401, *[400] * 8, 404, 413]
+    assert [words for words, (_, message) in found.items() if words not in message] == []
+    assert urlsplit(urls[0]).hostname == "127.0.0.1"
+    assert "sapwood-api" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_episodes_that_fail_or_are_late_are_left_out_and_counted(tmp_path, monkeypatch):
+    def agent(base_url, api_key, fate):
+        ask(base_url, api_key, fate)
+        if fate == "exit":
+            raise SystemExit
+        if fate == "hang":
+            released.wait(20)
+        return {"own": 5, "text": "done"}.get(fate)
+
+    seen, released = record_updates(monkeypatch), threading.Event()
+    data = {"data.train": [{"fate": fate} for fate in ("own", "none", "exit", "text", "hang")], "eval.share": 0}
+    settings = {
+        "sampling.prompts": 5,
+        "agent.timeout": 1.5,
+        "reward.functions": lambda completions: [2] * len(completions),
+    }
+    result = run(tmp_path, agent, sampler=Engine(), **data | settings)
+    released.set()
+    assert sorted(seen[0][0]["reward"]) == [2, 2, 5, 5]
+    assert (result.metrics[0]["agent/failed"], result.metrics[0]["agent/timed_out"]) == (4, 2)
+
+
+def test_an_agent_that_always_fails_is_refused_at_the_start(tmp_path):
+    with pytest.raises(ValueError, match=r"failed on all.*ZeroDivisionError"):
+        run(tmp_path / "run", lambda base_url: 1 / 0)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_sampler_that_fails_ends_the_run_though_the_agent_hides_it(tmp_path):
+    def agent(base_url, api_key):
+        with pytest.raises(APIStatusError):
+            while True:
+                ask(base_url, api_key, "a")
+        return 1
+
+    with pytest.raises(ConnectionError, match="the engine is gone"):
+        run(tmp_path, agent, sampler=Engine(last_request=1))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_episodes_run_at_the_same_time_up_to_the_limit(lag, tmp_path):
+    async def agent(base_url, api_key):
+        running.append(api_key)
+        most.append(len(running))
+        await asyncio.to_thread(lambda: (time.sleep(0.05), ask(base_url, api_key, "a")))
+        running.remove(api_key)
+        return 1
+
+    running, most = [], []
+    run(tmp_path, agent, steps=2, **{"agent.concurrency": 3, "sampling.n": 6, "sampling.lag": lag})
+    assert max(most) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_agents_sdk_calls_tools_and_reads_thoughts(stream, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    import agents
+
+    agents.set_tracing_disabled(True)
+
+    @agents.function_tool
+    def double(x: int) -> int:
+        """Doubles."""
+        return 2 * x
+
+    async def agent(base_url, api_key, task):
+        async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+            worker = agents.Agent("worker", tools=[double], model=agents.OpenAIChatCompletionsModel("any", client))
+            if stream:
+                result = agents.Runner.run_streamed(worker, task)
+                assert [event async for event in result.stream_events()]
+            else:
+                result = await agents.Runner.run(worker, task)
+        return result.final_output == "it is 42" and "hm" in repr(result.new_items[0].raw_item)
+
+    call = '<think>hm</think><tool_call>{"name": "double", "arguments": {"x": 21}}</tool_call></s>'
+    seen, sampler = record_updates(monkeypatch), Scripted(lambda text, n: "it is 42</s>" if "t:42" in text else call)
+    run(tmp_path, agent, sampler=sampler, tokenizer=thinking_tokenizer())
+    assert seen[0][0]["reward"] == [1] * 4 and seen[0][0]["response_text"][:2] == [call[:-4], "it is 42"]

@@ -1,0 +1,135 @@
+"""Environments with rewards of their own, tools on the main thread, and templates that rewrite history."""
+
+import asyncio
+import signal
+import sys
+import threading
+
+import pytest
+
+import sapwood as sw
+from tests.support.trainer import Scripted, record_updates, thinking_tokenizer, tiny_tokenizer, train
+
+QUESTION = {"data.train": [{"prompt": [{"role": "user", "content": "go"}], "secret": "7"}], "steps": 1}
+CALL = '<tool_call>{"name": "work", "arguments": {"how": "%s"}}</tool_call>'
+
+
+def game(log, fails=False):
+    class Game:
+        def __init__(self, secret):
+            self.secret, self.actions = secret, []
+            log.append(self)
+
+        def reset(self):
+            return "guess"
+
+        async def step(self, action):
+            self.actions.append(action)
+            return "no", 1 / (not fails) if action == self.secret else -0.25, action == self.secret
+
+        def close(self):
+            self.actions.append("closed")
+
+    return Game
+
+
+def test_an_environment_gives_an_observation_rewards_and_an_end_and_gets_the_last_action(tmp_path, monkeypatch):
+    seen, games = record_updates(monkeypatch), []
+    sampler = Scripted(lambda text, number: "7</s>" if text.count("no") == 1 else "1</s>")
+    settings = {"environment": {"function": game(games), "max_turns": 2}, "reward.functions": []}
+    line = train(tmp_path, sampler=sampler, **QUESTION | settings).metrics[0]
+    assert line["reward"] == line["reward/environment"] == 0.75
+    assert {tuple(one.actions) for one in games} == {("1", "7", "closed")}
+    assert tiny_tokenizer().decode(seen[0][0][0]["prompt"]) == "<s>u:go\n\nguess</s>\n<s>a:"
+
+
+def test_every_environment_is_closed_when_one_fails(tmp_path):
+    games = []
+    with pytest.raises(ValueError, match="`Game` raised ZeroDivisionError"):
+        train(tmp_path, sampler=Scripted(lambda text, n: "7</s>"), environment=game(games, fails=True), **QUESTION)
+    assert len(games) == 2 and all(one.actions.count("closed") == 1 for one in games)
+
+
+def work(how: str) -> str:
+    """Works.
+
+    Args:
+        how: In what way.
+    """
+    if how == "alarm":
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        asyncio.run(asyncio.sleep(0))
+    if how == "exit":
+        sys.exit()
+    if how == "slowly":
+        threading.Event().wait(2)
+    return "a long and wordy result"
+
+
+def with_tool(folder, said, environment=(), **settings):
+    """The run, and the first completion that a reward got."""
+    completions_seen = []
+
+    def reward(completions):
+        completions_seen.extend(completions)
+        return [0] * len(completions)
+
+    sampler = Scripted(lambda text, number: "ok</s>" if "t:" in text else said + "</s>")
+    fixed = {"tokenizer": thinking_tokenizer(), "environment": {"tools": [work], **dict(environment)}}
+    rewards = {"reward.functions": [reward, sw.rewards.Length(1000)]}
+    return train(folder, sampler=sampler, **QUESTION | fixed | rewards | settings), completions_seen[0]
+
+
+def test_a_plain_tool_runs_on_the_main_thread_and_rewards_see_its_call(tmp_path):
+    run, (calling, result, last) = with_tool(tmp_path, CALL % "alarm")
+    assert calling["tool_calls"] == [{"type": "function", "function": {"name": "work", "arguments": {"how": "alarm"}}}]
+    assert result == {"role": "tool", "name": "work", "content": "a long and wordy result"} and last["content"] == "ok"
+    line = run.metrics[0]
+    assert (line["tools/calls"], line["tools/failed"]) == (8, 0)
+    assert line["reward/length"] == pytest.approx(-line["sample/length"] / 1000)
+
+
+def test_a_call_inside_a_thought_does_not_run(tmp_path):
+    run, messages = with_tool(tmp_path, f"<think>{CALL % 'exit'}</think>no")
+    assert len(messages) == 1 and run.metrics[0]["tools/calls"] == 0
+
+
+@pytest.mark.parametrize(
+    ("how", "environment", "error"),
+    [
+        ("exit", {}, "SystemExit"),
+        ("exit", {"threads": 2}, "SystemExit"),
+        ("slowly", {"threads": 8, "timeout": 0.1}, "Timed"),
+    ],
+)
+def test_a_tool_that_exits_or_is_late_is_answered_counted_and_warned_of(how, environment, error, tmp_path):
+    run, messages = with_tool(tmp_path, CALL % how, environment)
+    assert messages[1]["content"].startswith(error)
+    assert (run.metrics[0]["tools/failed"], run.metrics[0]["tools/timed_out"]) == (8, 8 * (how == "slowly"))
+    assert any("Most tool calls failed" in text for text in run.summary["warnings"])
+
+
+def test_a_timeout_that_could_not_be_kept_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"`environment\.timeout` cannot interrupt `work`"):
+        with_tool(tmp_path, "", {"timeout": 1})
+
+
+def test_a_template_that_drops_thoughts_gives_a_row_a_turn(tmp_path, monkeypatch):
+    seen, sampler = record_updates(monkeypatch), Scripted(lambda text, number: "<think>hm</think>x</s>")
+    environment = {"function": lambda messages: "more", "max_turns": 2}
+    train(tmp_path, sampler=sampler, tokenizer=thinking_tokenizer(), environment=environment, **QUESTION)
+    first, second = seen[0][0][:2]
+    assert tiny_tokenizer().decode(second["prompt"]) == "<s>u:go</s>\n<s>a:x</s>\n<s>u:more</s>\n<s>a:"
+    assert first["response"] == second["response"] and all(first["mask"] + second["mask"])
+    assert [(row["episode"], row["step"]) for row in seen[0][0][:3]] == [(0, 0), (0, 1), (1, 0)]
+
+
+def test_a_reply_that_the_data_begins_stays_one_row(tmp_path, monkeypatch):
+    seen, prompt = (
+        record_updates(monkeypatch),
+        [{"role": "user", "content": "go"}, {"role": "assistant", "content": "I"}],
+    )
+    settings = {"environment": {"function": lambda messages: "on", "max_turns": 3}, "data.train": [{"prompt": prompt}]}
+    train(tmp_path, sampler=Scripted(lambda text, number: "x</s>"), **QUESTION | settings)
+    row = seen[0][0][0]
+    assert tiny_tokenizer().decode(row["prompt"] + row["response"]).count("x</s>") == 3
