@@ -12,8 +12,10 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
 # The tests that need a real engine. Each engine is installed by its script in tests/engines.
-test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed $(SAPWOOD_ENGINES)/libero/.installed
+test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed $(SAPWOOD_ENGINES)/libero/.installed \
+		$(SAPWOOD_ENGINES)/verl/.installed
 	SAPWOOD_ENGINES=$(SAPWOOD_ENGINES) $(BIN)/python -m pytest -q tests/engines
+	$(SAPWOOD_ENGINES)/verl/bin/python -m pytest -q tests/engines/in_verl
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,7 +28,7 @@ docs: .venv/.dev
 
 # TRL and verl for the benchmarks, without their GPU dependencies, on this environment's torch and transformers.
 peers: .venv/.dev
-	$(BIN)/pip install -q accelerate requests
+	$(BIN)/pip install -q accelerate requests fastapi uvicorn
 	$(BIN)/pip install -q --no-deps --upgrade --target .peers trl==1.20.0 verl==0.9.1 ray hydra-core omegaconf \
 		antlr4-python3-runtime==4.9.3 codetiming einops cachetools torchdata orjson msgpack protobuf uvloop
 
@@ -39,6 +41,9 @@ peers: .venv/.dev
 .venv/.dev: .venv/.core
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
+
+# It holds vLLM and this project too.
+$(SAPWOOD_ENGINES)/verl/.installed: tests/engines/install-vllm pyproject.toml
 
 $(SAPWOOD_ENGINES)/%/.installed: tests/engines/install-%
 	PYTHON=$(PYTHON) $< $(@D)

@@ -1,4 +1,4 @@
-"""Times one PPO update on the CPU in sapwood, TRL and verl, each in a process of its own.
+"""Times one PPO update on the CPU in sapwood, TRL, verl and sapwood as verl's engine, each in a process of its own.
 
 make peers && PYTHONPATH=.peers python benchmarks/update.py
 """
@@ -95,17 +95,20 @@ def compare(args):
                 sys.exit(f"{system} failed on {workload}:\n{child.stderr[-2000:]}")
             result = json.loads(child.stdout.splitlines()[-1])
             costs[system] = result[figure]
-            line = f"{workload:9} {system:11} {result['precision']} {result[figure]:7.2f} {figure}"
+            line = f"{workload:9} {system:15} {result['precision']} {result[figure]:7.2f} {figure}"
             if system == "sapwood" and not args.memory:
                 rate, peak = result["GFLOP/s"], result["peak GFLOP/s"]
                 line += f"   {rate:.0f} of {peak:.0f} GFLOP/s, {rate / peak:.0%}"
             print(line, flush=True)
-        if (ours := costs.pop("sapwood", None)) and costs:
+        ours, in_verl = costs.pop("sapwood", None), costs.pop("sapwood-in-verl", None)
+        if ours and in_verl:  # the share of the speed-up over verl that is kept, as verl's own time cancels
+            print(f"{workload:9} sapwood / sapwood-in-verl: {ours / in_verl:.2f}", flush=True)
+        if ours and costs:
             print(f"{workload:9} best peer / sapwood: {min(costs.values()) / ours:.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    systems = ["sapwood", "trl", "verl", "verl-fused"]
+    systems = ["sapwood", "sapwood-in-verl", "trl", "verl", "verl-fused"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--systems", nargs="+", default=systems, choices=systems)
     parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=list(SHAPES))

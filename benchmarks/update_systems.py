@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 from functools import partial
-from types import SimpleNamespace
+from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -71,52 +71,44 @@ def trl(model, precision):
 
 
 def let_verl_use_the_cpu():
-    """verl knows only accelerators. This registers the CPU as one, with a single rank."""
+    """With a single rank. It must come before verl is imported."""
     sys.modules.setdefault("trl", None)  # verl 0.9.1 cannot build a model beside TRL 1.20
-    from verl.plugin.platform import platform_cuda, platform_manager
-
-    memory = dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_: 0)
-    memory |= {f"max_{name}": call for name, call in memory.items()}
-    memory |= {"mem_get_info": lambda *_: (0, 0), "empty_cache": lambda: None}
-
-    @platform_manager.PlatformRegistry.register(platform="cpu")
-    class Cpu(platform_cuda.PlatformCUDA):
-        device_name = vendor_name = "cpu"
-        device_module = SimpleNamespace(**vars(torch.cpu) | memory)
-        is_available = staticmethod(lambda: True)
-        current_device = staticmethod(lambda: "cpu")
-        communication_backend_name = staticmethod(lambda: "gloo")
-
-    platform_manager.set_platform(Cpu())
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    sys.path.append(str(Path(__file__).parents[1] / "tests" / "engines" / "in_verl"))
+    os.environ.update(VERL_PLATFORM="cpu", VERL_USE_EXTERNAL_MODULES="cpu_platform")
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
-def verl(model, precision, fused=False):
-    let_verl_use_the_cpu()
+def verl_settings(model, precision, strategy, fused=False):
+    """The arguments of an engine, and the loss."""
     from huggingface_hub import snapshot_download
     from verl.trainer.config import CheckpointConfig
-    from verl.utils.tensordict_utils import get_tensordict
     from verl.workers import config
-    from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
     from verl.workers.utils.losses import ppo_loss
 
-    packed = {"use_remove_padding": True, "use_fused_kernels": fused}
-    engine = FSDPEngineWithLMHead(
-        config.HFModelConfig(
+    engine = config.FSDPEngineConfig(use_torch_compile=False, mixed_precision={"param_dtype": precision})
+    actor = config.FSDPActorConfig(strategy=strategy, fsdp_config=engine, rollout_n=4, use_dynamic_bsz=True)
+    arguments = {
+        "model_config": config.HFModelConfig(
             path=snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]),
             load_tokenizer=False,
             enable_gradient_checkpointing=False,
             override_config={"attn_implementation": "sdpa"},
             fused_kernel_options={"impl_backend": "torch"},
-            **packed,
+            use_fused_kernels=fused,
         ),
-        config.FSDPEngineConfig(strategy="fsdp2", use_torch_compile=False, mixed_precision={"param_dtype": precision}),
-        config.FSDPOptimizerConfig(lr=RATE, total_training_steps=100, override_optimizer_config={"fused": True}),
-        CheckpointConfig(),
-    )
-    engine.initialize()
-    loss = partial(ppo_loss, config=config.ActorConfig(strategy="fsdp2", rollout_n=4, use_dynamic_bsz=True))
+        "engine_config": actor.engine,
+        "optimizer_config": config.FSDPOptimizerConfig(
+            lr=RATE, total_training_steps=100, override_optimizer_config={"fused": True}
+        ),
+        "checkpoint_config": CheckpointConfig(),
+    }
+    return arguments, partial(ppo_loss, config=actor)
+
+
+def verl_batch(rows, **more_settings):
+    from verl.utils.tensordict_utils import get_tensordict
+
     fields = {
         "input_ids": lambda row: row["prompt"] + row["response"],
         "position_ids": lambda row: range(length(row)),
@@ -125,18 +117,49 @@ def verl(model, precision, fused=False):
         "old_log_probs": lambda row: row["old_log_probs"],
         "advantages": lambda row: [row["advantages"]] * len(row["response"]),
     } | dict.fromkeys(("response_mask", "loss_mask"), lambda row: [1] * len(row["response"]))
+    tensors = {
+        name: torch.nested.as_nested_tensor([torch.tensor(read(row)) for row in rows], layout=torch.jagged)
+        for name, read in fields.items()
+    }
+    settings = {"temperature": 1.0, "global_batch_size": len(rows), "calculate_entropy": False}
+    settings |= {"use_dynamic_bsz": True, "max_token_len_per_gpu": max(PEER_TOKENS, *map(length, rows))}
+    return get_tensordict(tensors, settings | more_settings)
+
+
+def verl(model, precision, fused=False):
+    let_verl_use_the_cpu()
+    from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+
+    arguments, loss = verl_settings(model, precision, "fsdp2", fused)
+    engine = FSDPEngineWithLMHead(**arguments)
+    engine.initialize()
 
     def update(rows):
-        tensors = {
-            name: torch.nested.as_nested_tensor([torch.tensor(read(row)) for row in rows], layout=torch.jagged)
-            for name, read in fields.items()
-        }
-        settings = {"temperature": 1.0, "global_batch_size": len(rows), "calculate_entropy": False}
-        settings |= {"use_dynamic_bsz": True, "max_token_len_per_gpu": max(PEER_TOKENS, *map(length, rows))}
         with engine.train_mode():
-            engine.train_batch(get_tensordict(tensors, settings | packed), loss)
+            engine.train_batch(verl_batch(rows, use_remove_padding=True, use_fused_kernels=fused), loss)
 
     return update
 
 
-SYSTEMS = {"sapwood": sapwood, "trl": trl, "verl": verl, "verl-fused": partial(verl, fused=True)}
+def sapwood_in_verl(model, precision):
+    """sapwood as the engine of verl's worker, on the batch and with the loss that verl's own engine gets."""
+    let_verl_use_the_cpu()
+    from verl.workers.config import TrainingWorkerConfig
+    from verl.workers.engine_workers import TrainingWorker
+
+    import sapwood.integrations.verl_engine.plugin  # noqa: F401  (verl finds it only if sapwood is installed)
+
+    arguments, loss = verl_settings(model, precision, "sapwood")
+    worker = TrainingWorker(TrainingWorkerConfig(model_type="language_model", **arguments))
+    worker.reset()
+    worker.set_loss_fn(loss)
+    return lambda rows: worker.train_mini_batch(verl_batch(rows, num_mini_batch=1))
+
+
+SYSTEMS = {
+    "sapwood": sapwood,
+    "sapwood-in-verl": sapwood_in_verl,
+    "trl": trl,
+    "verl": verl,
+    "verl-fused": partial(verl, fused=True),
+}

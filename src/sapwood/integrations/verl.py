@@ -62,6 +62,7 @@ def _need_beyond_a_micro_batch(term: Term) -> str | None:
 @dataclass(frozen=True)
 class _LossFunction:
     loss: Loss
+    adds_over_rows = True  # so sapwood's engine needs no pass for the scores first
 
     def __call__(
         self, model_output: Mapping[str, Tensor], data: Any, dp_group: Any = None

@@ -1,8 +1,6 @@
-"""A sapwood loss inside verl's own FSDP2 engine, on the CPU. It runs only where verl is installed."""
+"""A sapwood loss inside verl's own FSDP2 engine, on the CPU."""
 
 import copy
-import sys
-import types
 
 import pytest
 import torch
@@ -12,28 +10,9 @@ import sapwood as sw
 from sapwood import losses
 from tests.support.models import random_rows, reference_result, relative_error, tiny_model
 
-pytest.importorskip("verl")
-
-
-def use_the_cpu():
-    """verl has no CPU platform, but lets one be registered."""
-    from verl.plugin.platform import platform_cuda, platform_manager
-
-    module = types.SimpleNamespace(**vars(torch.cpu), empty_cache=lambda: None, mem_get_info=lambda *_: (0, 0))
-    for name in ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"):
-        setattr(module, name, lambda *_: 0)
-    answers = {"is_available": True, "current_device": "cpu", "communication_backend_name": "gloo"}
-    members = {name: lambda self, answer=answer: answer for name, answer in answers.items()}
-    members |= {"device_name": "cpu", "vendor_name": "cpu", "device_module": module}
-    platform = type("CPU", (platform_cuda.PlatformCUDA,), members)
-    platform_manager.set_platform(platform_manager.PlatformRegistry.register(platform="cpu")(platform)())
-
 
 @pytest.fixture
-def engine_and_model(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "trl", None)  # verl 0.9.1 cannot build a model beside a recent TRL
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    use_the_cpu()
+def engine_and_model(tmp_path):
     from verl.trainer.config import CheckpointConfig
     from verl.workers import config
     from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead

@@ -1,0 +1,1 @@
+"""sapwood as verl's training engine. verl loads `plugin`, and every file here needs verl."""
