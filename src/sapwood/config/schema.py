@@ -7,22 +7,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
+from sapwood.config.evaluation import Checkpoint, Eval, Export
 from sapwood.config.project import Project, construct
+from sapwood.config.rewards import Reward
 from sapwood.config.section import Section
+from sapwood.config.values import Count, Fraction, Items, NotNegative, Positive, Whole, listed, not_a_flag
 from sapwood.errors import require, suggest
 
 MAX_SAMPLES_PER_STEP = 2**20
 MAX_LAG = 64
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"must be a number, not {str(value).lower()}.")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _no_min_p(value: float) -> float:
@@ -34,12 +27,6 @@ def _no_min_p(value: float) -> float:
     return value
 
 
-Whole = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
-Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_a_flag)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
-NotNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Items = Annotated[list[Any], BeforeValidator(_listed)]
 #: The columns that the trainer can add to a batch for an estimator.
 SuppliedColumn = Literal[
     "old_log_probs", "old_entropy", "values", "sum_pi_squared", "ref_log_probs", "teacher_log_probs", "reward_baseline"
@@ -62,7 +49,7 @@ class Weighted(Choice):
 
 
 class Advantage(Choice):
-    needs: Annotated[list[SuppliedColumn], BeforeValidator(_listed)] = Field(default_factory=list)
+    needs: Annotated[list[SuppliedColumn], BeforeValidator(listed)] = Field(default_factory=list)
 
 
 class Data(Section):
@@ -80,18 +67,6 @@ class Data(Section):
     system: str | None = None
     prefill: str = ""
     max_prompt_tokens: Count | None = None
-
-
-class Reward(Section):
-    functions: Items = Field(default_factory=list)
-    weights: Annotated[list[float], BeforeValidator(_listed)] | None = None
-    shuffle: bool = False
-
-    @model_validator(mode="after")
-    def _one_weight_each(self) -> Self:
-        if self.weights is not None and len(self.weights) != len(self.functions):
-            raise ValueError(f"has {len(self.weights)} `reward.weights` for {len(self.functions)} `reward.functions`.")
-        return self
 
 
 class Environment(Section):
@@ -112,7 +87,7 @@ class Agent(Section):
 class Vllm(Section):
     """The arguments of `sapwood.sampling.VLLM`."""
 
-    url: Annotated[list[str], BeforeValidator(_listed)] | None = None
+    url: Annotated[list[str], BeforeValidator(listed)] | None = None
     shared: bool = False
     devices: Items | None = None
     tensor_parallel: Count = 1
@@ -132,7 +107,7 @@ class Sampling(Section):
     stop: Items = Field(default_factory=list)
     sampler: Any = None
     top_p: Annotated[Positive, Field(le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1), BeforeValidator(_not_a_flag)] = 0  # -1 is how vLLM writes none
+    top_k: Annotated[int, Field(ge=-1), BeforeValidator(not_a_flag)] = 0  # -1 is how vLLM writes none
     min_p: Annotated[float, AfterValidator(_no_min_p)] = 0.0
     lag: Annotated[Whole, Field(le=MAX_LAG)] = 0
     vllm: Vllm = Vllm()
@@ -214,29 +189,12 @@ class Policy(Section):
     quantize: Literal["nf4"] | None = None
 
 
-class Eval(Section):
-    every: Whole = 0
-    share: Fraction = 0.1
-    limit: Whole = 1000
-    n: Annotated[Count, Field(le=1024)] = 1
-    temperature: NotNegative | None = None
-
-
-class Checkpoint(Section):
-    every: Whole = 100
-    keep: Count = 2
-
-
-class Export(Section):
-    merge: bool = False
-
-
 class Log(Section):
     samples: Whole = 4
     entropy: bool = False
     ignore: Annotated[
         list[Literal["equal-rewards", "not-finite", "cut-off", "entropy", "clipped", "sampler", "skipped", "tools"]],
-        BeforeValidator(_listed),
+        BeforeValidator(listed),
     ] = Field(default_factory=list)
     tensorboard: bool = False
     wandb: str | None = None
@@ -249,7 +207,7 @@ class Config(Section):
     tokenizer: Any = None
     algorithm: str = "grpo"
     steps: Whole = 100
-    seed: Annotated[int, BeforeValidator(_not_a_flag)] = 0
+    seed: Annotated[int, BeforeValidator(not_a_flag)] = 0
     task: Choice = Choice()
     data: Data = Data()
     reward: Reward = Reward()

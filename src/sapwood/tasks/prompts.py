@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from sapwood import advantages
 from sapwood.agents.collecting import Collector, EpisodeCollector, SamplingRequest
@@ -132,7 +133,7 @@ class Prompts(TextTask):
             outcomes += [_outcome(rows) for rows in groups if rows]
         return outcomes
 
-    def _check_samplers_context(self, prepared: _Prepared) -> None:
+    def _check_samplers_context(self, prepared: Prepared) -> None:
         """A server may take less than the model, and a long prompt would then end the run when its turn came."""
         context, collector = self._sampler.context, prepared.collector
         if context is None or (room := context - self.config.sampling.max_new_tokens) >= collector.max_prompt_tokens:
