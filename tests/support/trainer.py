@@ -122,6 +122,8 @@ def train(out, **settings):
         "policy.precision": "fp32",
         "checkpoint.every": 0,
     }
+    if "epochs" in settings:
+        del defaults["steps"]
     return sw.train(out=out, **defaults | settings)
 
 

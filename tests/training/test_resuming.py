@@ -141,7 +141,7 @@ def test_a_run_is_never_overwritten_unasked(project, tmp_path):
     files = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.name != ".lock"}
     assert "already holds a run" in run("steps=1").stderr
     assert "no checkpoint" in run("steps=3", "--resume").stderr
-    assert "`optim.lr` was 0.01 and is now 0.5" in run("steps=2", "optim.lr=0.5", "--resume").stderr
+    assert "`sampling.n` was 4 and is now 5" in run("steps=2", "sampling.n=5", "--resume").stderr
     assert "the content of data.eval" in run("steps=2", "data.eval=train.jsonl", "--resume").stderr
     assert run("reward.functions=rewards.py:none", "--overwrite").exit_code == 1
     with FileLock(tmp_path / ".lock"):

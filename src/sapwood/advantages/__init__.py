@@ -4,7 +4,7 @@ Under `torchrun` each works on the union of all ranks' rows, so every rank must 
 """
 
 from sapwood.advantages.declarations import declaration, declares
-from sapwood.advantages.filters import clip_b, clip_v, drop_uniform_groups, keep_groups
+from sapwood.advantages.filters import clip_b, clip_v, drop_uniform_groups, keep_groups, mask_truncated
 from sapwood.advantages.groups import (
     asymre,
     gdpo,
@@ -41,6 +41,7 @@ __all__ = [
     "jsd",
     "keep_groups",
     "kl_penalty",
+    "mask_truncated",
     "mean_kl",
     "opmd",
     "opo",

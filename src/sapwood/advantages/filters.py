@@ -1,36 +1,60 @@
-"""Filters: of whole groups by their rewards, and of tokens by what they would do to the entropy."""
+"""Filters: of whole groups by their rewards, of episodes that were cut off, and of tokens by their entropy."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.statistics import one_set
 from sapwood.advantages.union import fingerprints, over_columns
-from sapwood.losses.columns import scored
+from sapwood.losses.columns import missing, scored
 from sapwood.losses.settings import check_range
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.ids import uniform
 
 
-@over_columns()
-def drop_uniform_groups(batch: Rollouts, *, min_std: float = 0.0) -> Rollouts:
-    """Keeps the groups whose rewards have a standard deviation above `min_std`. A group of one has none."""
+def _named_column(options: Mapping[str, Any]) -> list[str]:
+    return [options.get("column", "reward")]
+
+
+def _rewards(episodes: Episodes, column: str) -> np.ndarray:
+    return episodes.rewards if column == "reward" else episodes.numbers(column)[episodes.last_row]
+
+
+@over_columns(by_options=_named_column)
+def drop_uniform_groups(batch: Rollouts, *, min_std: float = 0.0, column: str = "reward") -> Rollouts:
+    """Keeps the groups whose rewards, in `column`, have a standard deviation above `min_std`. One alone has none."""
     check_range(0, min_std=min_std)
     episodes = Episodes(batch, "drop_uniform_groups")
-    return batch[(episodes.groups.std(episodes.rewards) > min_std)[episodes.of_row]]
+    return batch[(episodes.groups.std(_rewards(episodes, column)) > min_std)[episodes.of_row]]
 
 
-@over_columns()
-def keep_groups(batch: Rollouts, *, low: float = -math.inf, high: float = math.inf) -> Rollouts:
-    """Keeps the groups whose mean reward, such as a success rate, is from `low` to `high`."""
+@over_columns(by_options=_named_column)
+def keep_groups(batch: Rollouts, *, low: float = -math.inf, high: float = math.inf, column: str = "reward") -> Rollouts:
+    """Keeps the groups whose mean reward in `column`, such as a success rate, is from `low` to `high`."""
     check_range(low=low)
     check_range(low, high=high)
     episodes = Episodes(batch, "keep_groups")
-    means = episodes.groups.mean(episodes.rewards)
+    rewards = _rewards(episodes, column)
+    means = episodes.groups.mean(rewards)
     # One success in ten is a rate of 0.1, whichever way the mean was rounded.
-    slack = 1e-12 * episodes.groups.max(np.abs(episodes.rewards))
+    slack = 1e-12 * episodes.groups.max(np.abs(rewards))
     return batch[((low <= means + slack) & (means - slack <= high))[episodes.of_row]]
+
+
+@over_columns("truncated")
+def mask_truncated(batch: Rollouts) -> Rollouts:
+    """Masks every token of the episodes whose last row is `truncated`, so that no loss counts them.
+
+    Call it after an estimator, as TRL does: their rewards then still count in their groups' baselines.
+    """
+    if len(batch) and "truncated" not in batch.columns:
+        raise missing("mask_truncated", "truncated", 0)
+    episodes = Episodes(batch, "mask_truncated")
+    is_cut = np.array(batch.column("truncated", False), bool)[episodes.last_row]
+    return _without(batch, is_cut[episodes.of_token])
 
 
 @over_columns("advantages", "rollout_log_probs", "old_entropy")

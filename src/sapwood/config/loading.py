@@ -27,6 +27,8 @@ _MAIN_KEYS = {
     "loss": "name",
     "advantage": "name",
 }
+# Two ways to say one thing. A layer that uses one overrides the other too.
+_ALTERNATIVES = ({"steps", "epochs"}, {"warmup_steps", "warmup_ratio"})
 
 
 def recipes() -> dict[str, Path]:
@@ -54,7 +56,7 @@ def load_config(source: str | PathLike[str] | None = None, *overrides: Mapping[s
         raise ValueError(f"`algorithm`: there is no preset `{algorithm}`. {suggest(str(algorithm), presets())}")
     values = presets()[algorithm]
     for layer in layers:
-        values = _merged(values, layer)
+        values = _merged(_without_alternatives(values, layer), layer)
     config = Config.parse(values)
     config._folder = folder
     return config
@@ -109,6 +111,14 @@ def _expanded(layer: Mapping[str, Any]) -> dict[str, Any]:
         check_depth(f"The setting `{key:.40}`", value)
         values = _merged(values, value)
     return values
+
+
+def _without_alternatives(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    overridden = {key for keys in _ALTERNATIVES if not keys.isdisjoint(over) for key in keys}
+    kept = {key: value for key, value in base.items() if key not in overridden}
+    if isinstance(kept.get("optim"), Mapping) and isinstance(over.get("optim"), Mapping):
+        kept["optim"] = _without_alternatives(kept["optim"], over["optim"])
+    return kept
 
 
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -132,7 +132,15 @@ class Filter(Section):
     uniform: bool = False
     low: float | None = None
     high: float | None = None
+    reward: str | None = None
     refills: Whole = 0
+    mask_truncated: bool = False
+
+    @model_validator(mode="after")
+    def _reward_is_used(self) -> Self:
+        if self.reward is not None and not self.uniform and self.low is None and self.high is None:
+            raise ValueError("has a `filter.reward`, which needs `filter.uniform`, `filter.low` or `filter.high`.")
+        return self
 
 
 class Correction(Section):
@@ -161,7 +169,17 @@ class Optim(Section):
     max_grad_norm: NotNegative = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
+    warmup_ratio: Annotated[NotNegative, Field(le=1)] = 0.0
+    min_lr_ratio: Fraction = 0.0
     quantize: Literal["8bit"] | None = None
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("has both `optim.warmup_steps` and `optim.warmup_ratio`. Give one.")
+        if self.min_lr_ratio and self.schedule == "constant":
+            raise ValueError('has an `optim.min_lr_ratio`, which needs `optim.schedule = "linear"` or `"cosine"`.')
+        return self
 
 
 class Update(Section):
@@ -207,6 +225,7 @@ class Config(Section):
     tokenizer: Any = None
     algorithm: str = "grpo"
     steps: Whole = 100
+    epochs: Annotated[Positive, Field(le=10**6)] | None = None
     seed: Annotated[int, BeforeValidator(not_a_flag)] = 0
     task: Choice = Choice()
     data: Data = Data()
@@ -231,6 +250,12 @@ class Config(Section):
     log: Log = Log()
 
     _folder: Path = PrivateAttr(default_factory=Path)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs is not None and "steps" in self.model_fields_set:
+            raise ValueError("Both `steps` and `epochs` give the run's length. Keep one.")
+        return self
 
     @cached_property
     def project(self) -> Project:

@@ -45,7 +45,7 @@ def _times_ratio(values: Tensor, tokens: Tokens) -> Tensor:
 
 
 # Each loss is an estimator, and what is done to it so that its gradient is the divergence's in expectation.
-_LOSSES: dict[str, tuple[str, Callable[[Tensor, Tokens], Tensor] | None]] = {
+LOSSES: dict[str, tuple[str, Callable[[Tensor, Tokens], Tensor] | None]] = {
     **{name: (name, None) for name in ESTIMATORS},
     "k1+": ("k1", _with_k2_gradient),
     "k3+": ("k3", _with_k2_gradient),
@@ -67,15 +67,15 @@ class KL(Term):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("estimator", self.estimator, _LOSSES)
+        check_choice("estimator", self.estimator, LOSSES)
         check_range(0, strict=True, optional=True, cap=self.cap)
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("ref_log_probs", "old_log_probs") if _LOSSES[self.estimator][1] is _times_ratio else ("ref_log_probs",)
+        return ("ref_log_probs", "old_log_probs") if LOSSES[self.estimator][1] is _times_ratio else ("ref_log_probs",)
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        estimator, adjust = _LOSSES[self.estimator]
+        estimator, adjust = LOSSES[self.estimator]
         values = estimate(estimator, tokens.log_probs - tokens.ref_log_probs, self.cap)
         return values if adjust is None else adjust(values, tokens)
 

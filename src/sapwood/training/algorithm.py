@@ -5,12 +5,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sapwood import advantages, losses
-from sapwood.config.project import construct
 from sapwood.config.schema import KL, Filter
 from sapwood.distributed import all_gather
+from sapwood.errors import suggest
+from sapwood.losses.kl import ESTIMATORS, LOSSES
 from sapwood.rollouts import Rollouts
 from sapwood.training.objectives import Estimator
 from sapwood.training.scoring import ScoringPasses
+
+_VERLS_ESTIMATORS: dict[str, dict[str, Any]] = {
+    "kl": {"estimator": "k1"},
+    "mse": {"estimator": "k2"},
+    "low_var_kl": {"estimator": "k3", "cap": 10.0},
+}
 
 
 class Algorithm:
@@ -37,8 +44,7 @@ class Algorithm:
         self._filters = filters or Filter()
         self._kl = kl
         self._kl_in_reward = kl.coefficient > 0 and kl.into == "reward"
-        self._kl_estimator = kl.estimator or ("k1" if kl.into == "reward" else "k3")
-        construct(losses.KL, {"estimator": self._kl_estimator}, "kl.estimator")  # refuses an unknown one now
+        self._kl_options = _kl_options(kl)
 
         self._loss_needs = {name for _, term in self.loss(kl.coefficient).terms for name in term.needs}
         #: The columns to supply. The learner makes a loss's own `old_log_probs`, often with no extra pass.
@@ -64,14 +70,18 @@ class Algorithm:
         if not kl_coefficient or self._kl_in_reward:
             return self._loss
         _, main = self._loss.terms[0]
-        kl = losses.KL(self._kl_estimator, aggregate=main.aggregate, norm_length=main.norm_length)
+        kl = losses.KL(**self._kl_options, aggregate=main.aggregate, norm_length=main.norm_length)
         return self._loss + kl_coefficient * kl
 
-    def filter(self, batch: Rollouts) -> Rollouts:
+    def filter(self, batch: Rollouts, *, is_first: bool = True) -> Rollouts:
+        """The groups worth training on. A run's first batch must have `filter.reward`; a later one may lack it."""
+        column = "reward" if self._filters.reward is None else _reward_column(batch, self._filters.reward, is_first)
+        if column is None:
+            return batch[:0]
         if self._filters.uniform:
-            batch = advantages.drop_uniform_groups(batch)
+            batch = advantages.drop_uniform_groups(batch, column=column)
         if bounds := self._filters.model_dump(include={"low", "high"}, exclude_none=True):
-            batch = advantages.keep_groups(batch, **bounds)
+            batch = advantages.keep_groups(batch, **bounds, column=column)
         return batch
 
     def prepare(
@@ -89,10 +99,12 @@ class Algorithm:
         if {"old_log_probs", "teacher_log_probs"} <= self.needs:
             metrics["teacher/kl"] = advantages.mean_kl(batch.with_columns(ref_log_probs=batch["teacher_log_probs"]))
         if self._kl_in_reward:
-            metrics["kl/mean"] = advantages.mean_kl(batch, self._kl_estimator)
-            batch = advantages.kl_penalty(batch, kl_coefficient, self._kl_estimator)
+            metrics["kl/mean"] = advantages.mean_kl(batch, **self._kl_options)
+            batch = advantages.kl_penalty(batch, kl_coefficient, **self._kl_options)
         if self._estimator is not None and "advantages" in lacking:
             batch = self._estimator(batch)
+        if self._filters.mask_truncated:
+            batch = advantages.mask_truncated(batch)
         return batch, metrics
 
     def next_kl_coefficient(self, coefficient: float, metrics: Mapping[str, Any]) -> float:
@@ -102,6 +114,27 @@ class Algorithm:
             return coefficient
         controller = losses.AdaptiveKL(coefficient=coefficient, target=self._kl.target, horizon=self._kl.horizon)
         return controller.updated(observed, int(metrics["episodes"])).coefficient
+
+
+def _kl_options(kl: KL) -> dict[str, Any]:
+    """The `estimator` and its `cap`, which the loss and the penalty in the reward both take."""
+    name = kl.estimator or ("k1" if kl.into == "reward" else "k3")
+    known = [*(ESTIMATORS if kl.into == "reward" else LOSSES), *_VERLS_ESTIMATORS]
+    if name not in known:
+        raise ValueError(f"`kl.estimator` cannot be {name!r:.60} in the {kl.into}. Choose from: {', '.join(known)}.")
+    return _VERLS_ESTIMATORS.get(name, {"estimator": name})
+
+
+def _reward_column(batch: Rollouts, name: str, required: bool) -> str | None:
+    """The column of a function's `NAME`, or of a dict's `NAME/KEY` or bare `KEY`. None if no rank has it."""
+    own = [column.removeprefix("reward/") for column in batch.columns if column.startswith("reward/")]
+    known = sorted(set().union(*all_gather(own)))
+    found = [name] if name in known else [other for other in known if other.partition("/")[2] == name]
+    if len(found) > 1:
+        raise ValueError(f"`filter.reward` is `{name}`, which several rewards give. {suggest('', found)}")
+    if not found and required and any(all_gather(len(batch))):
+        raise ValueError(f"`filter.reward` is `{name}`, which no reward gives. {suggest(name, known)}")
+    return f"reward/{found[0]}" if found else None
 
 
 def _with_scores(batch: Rollouts, lacking: set[str], scoring: ScoringPasses) -> Rollouts:

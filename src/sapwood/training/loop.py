@@ -22,7 +22,8 @@ from sapwood.training import measures, setup
 from sapwood.training.algorithm import Algorithm
 from sapwood.training.display import Display
 from sapwood.training.monitor import MonitorMemory
-from sapwood.training.resuming import find_start, settings_of, with_resolved_settings
+from sapwood.training.resuming import find_start, settings_of, with_earlier_length, with_resolved_settings
+from sapwood.training.schedule import with_length
 from sapwood.training.scoring import ScoringPasses
 from sapwood.training.signals import Stopped, deferred_signals, unwinding_on_sigterm
 
@@ -36,6 +37,7 @@ def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: boo
         display = Display(given.log, speaks=rank() == 0)
         algorithm = setup.build_algorithm(given)
         earlier = folder.read() if resume else EarlierRun()
+        given = with_earlier_length(given, earlier)
         config = with_resolved_settings(given, earlier)
         with together():
             task = setup.build_task(config, folder.path, algorithm.compares_groups)
@@ -85,7 +87,6 @@ class Trainer:
         checkpoint: Path | None,
         began: float,
     ) -> None:
-        self.config = config
         self.task = task
         self.algorithm = algorithm
         self.folder = folder
@@ -94,6 +95,10 @@ class Trainer:
 
         set_seed(task.seed("weights"))
         policy = task.load_policy()
+        self._epoch_size = task.epoch_size(policy) if config.epochs else None
+        self.config = config = with_length(config, self._epoch_size)
+        if config.epochs:
+            task.set_steps(config.steps)
         if not self._resumed or algorithm.has_reference:  # the reference is the warmed-up policy
             task.warm_up(policy)
         self.frozen = setup.frozen_models(config, task, policy, algorithm.has_reference)
@@ -116,6 +121,8 @@ class Trainer:
         if not self._resumed:
             self.task.rehearse(self.learner)
         resolved = {"precision": policy.precision, "layout": policy.layout, "max_tokens": self.learner.max_tokens}
+        resolved["epoch_size"] = self._epoch_size
+        settings = settings | {"steps": self.config.steps}
         record = {"settings": settings, "resolved": resolved, "measure": self.task.measure, "ranks": world_size()}
         logs = self.folder.begin(record, step if self._resumed else None)
         self.evals = {line["step"]: line for line in logs["evals"]}
@@ -183,7 +190,7 @@ class Trainer:
             collected.append(batch)
             if self.config.reward.shuffle:
                 batch = measures.shuffle_rewards(batch, self.task.seed("shuffle", index))
-            kept = Rollouts.concat(kept, self.algorithm.filter(batch))
+            kept = Rollouts.concat(kept, self.algorithm.filter(batch, is_first=index == 0))
             if measures.count_groups(kept) >= self.config.sampling.prompts:
                 break
         return Rollouts.concat(collected), kept, len(collected)

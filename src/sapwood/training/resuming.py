@@ -14,10 +14,12 @@ from pydantic import BaseModel
 from sapwood.checkpoint.checksums import checksum
 from sapwood.config import Config
 from sapwood.runs.folder import EarlierRun, step_of
+from sapwood.training.schedule import with_length
 
 # These may change between one start and the next.
 _MAY_CHANGE = re.compile(
-    r"steps|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|update\.(max_tokens|mesh|offload|sequence_parallel)"
+    r"steps|epochs|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|sampling\.max_new_tokens|reward\.timeout"
+    r"|optim\.(lr|schedule|warmup_steps|warmup_ratio|min_lr_ratio)|update\.(max_tokens|mesh|offload|sequence_parallel)"
     r"|policy\.(device|activation_checkpointing)|(environment|agent)\.(threads|timeout|concurrency)"
 )
 
@@ -88,6 +90,15 @@ def find_start(folder: Path, earlier: EarlierRun, settings: dict[str, Any]) -> S
     if step_of(checkpoints[-1]) > steps or (summary is not None and summary["steps"] > steps):
         raise ValueError(f"`steps` is {steps}, but the run in {folder} is past that already.")
     return Start(checkpoints[-1], changes=changes)
+
+
+def with_earlier_length(config: Config, earlier: EarlierRun) -> Config:
+    """`config` with its `epochs` as steps, if the `earlier` run has counted the examples. That takes a model."""
+    if config.epochs is None or earlier.record is None or (earlier.summary is None and not earlier.checkpoints):
+        return config
+    if (epoch_size := earlier.record["resolved"].get("epoch_size")) is None:
+        raise ValueError("This run has no count of its examples, so it cannot go on for `epochs`. Give it `steps`.")
+    return with_length(config, epoch_size)
 
 
 def with_resolved_settings(config: Config, earlier: EarlierRun) -> Config:

@@ -1,4 +1,4 @@
-"""The learning rate over a run."""
+"""A run's length, and the learning rate over it."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,27 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from sapwood.config.schema import Optim
+from sapwood.config.schema import Config, Optim
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
+
+
+def round_up(count: float) -> int:
+    return math.ceil(round(count, 9))  # 0.07 * 100 is a hair over 7
+
+
+def with_length(config: Config, epoch_size: int | None) -> Config:
+    """`config` with the `steps` that its `epochs` come to, if it has any."""
+    if config.epochs is None:
+        return config
+    if epoch_size is None:
+        raise ValueError("`epochs` needs a task that goes through a list of examples. Give this one `steps`.")
+    steps = max(1, round_up(config.epochs * epoch_size / config.sampling.prompts))
+    return config.model_copy(update={"steps": steps})
 
 
 class RateSchedule:
@@ -25,11 +39,14 @@ class RateSchedule:
     def __init__(self, settings: Optim, steps: int, per_step: int) -> None:
         self._decay = _DECAYS[settings.schedule]
         self._per_step = per_step
-        self._warmup = settings.warmup_steps * per_step
+        self._warmup = (settings.warmup_steps or round_up(settings.warmup_ratio * steps)) * per_step
+        self._least = settings.min_lr_ratio
+        self._full_rates: list[float] = []
         self._total = steps * per_step
         self._end_of_stretch = per_step - 1
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        self._full_rates = [group["lr"] for group in optimizer.param_groups]
         # A checkpoint names its scheduler's class, and opens only with the same.
         return LambdaLR(optimizer, lambda position: self._factor(min(position, self._end_of_stretch)))
 
@@ -38,6 +55,7 @@ class RateSchedule:
         start = steps_done * self._per_step
         self._end_of_stretch = start + self._per_step - 1
         scheduler.last_epoch = start
+        scheduler.base_lrs = list(self._full_rates)  # a checkpoint brings its own, and the settings may have changed
         for group, full_rate in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
             group["lr"] = full_rate * self._factor(start)
 
@@ -46,4 +64,4 @@ class RateSchedule:
         if position < self._warmup:
             return (position + 1) / self._warmup
         progress = (position - self._warmup) / max(1, self._total - self._warmup)
-        return self._decay(min(1.0, progress))
+        return self._least + (1 - self._least) * self._decay(min(1.0, progress))
