@@ -6,7 +6,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import wraps
@@ -16,14 +16,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from filelock import FileLock, Timeout
 
 from sapwood.distributed import all_gather, rank, together
-from sapwood.runs.results import FORMAT, LOGS, VERSION, Run, write_report
+from sapwood.runs.results import EVAL_SAMPLES, FORMAT, LOGS, VERSION, Run, write_report
 from sapwood.textfiles import write_lines, writing
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _WORTH_KEEPING = ("summary.json", "report.html", "model", "checkpoints")
-_RESULTS = (*_WORTH_KEEPING, "tensorboard")
+_RESULTS = (*_WORTH_KEEPING, "tensorboard", EVAL_SAMPLES)
 _OWN_NAMES = (*_RESULTS, *(f"{name}.jsonl" for name in LOGS), "run.json")
 
 
@@ -87,7 +87,7 @@ class Folder:
     @_on_first_rank
     def read(self) -> EarlierRun:
         run = Run(self.path)
-        return EarlierRun(run.record, run.summary, _checkpoints(self.path))
+        return EarlierRun(run.record, run.summary, run.checkpoints)
 
     @_on_first_rank
     def begin(self, record: Mapping[str, Any], step: int | None) -> dict[str, list[dict[str, Any]]]:
@@ -97,6 +97,9 @@ class Folder:
             kept = {name: [line for line in Run(self.path).log(name) if line["step"] <= step] for name in LOGS}
         for name in _RESULTS if step is None else ("summary.json", "report.html"):
             _remove(self.path / name)
+        evaluated = {Run(self.path).samples_file(line["step"]) for line in kept["evals"]}
+        for path in {*self.path.glob(f"{EVAL_SAMPLES}/step-*.jsonl")} - evaluated:
+            _remove(path)
         write_lines(self.path / "run.json", [to_json({"format": FORMAT, "version": VERSION, **record}, indent=2)])
         for name, lines in kept.items():
             write_lines(self.path / f"{name}.jsonl", map(to_json, lines))
@@ -111,13 +114,25 @@ class Folder:
                     file.flush()
                     os.fsync(file.fileno())  # a checkpoint must never be ahead of the logs
 
+    @_on_first_rank
+    def write_eval_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        path = Run(self.path).samples_file(step)
+        path.parent.mkdir(exist_ok=True)
+        write_lines(path, map(to_json, samples))
+
     def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step:06d}"
+        return Run(self.path).checkpoint(step)
+
+    @_on_first_rank
+    def best_step(self) -> int | None:
+        best = Run(self.path).best_checkpoint
+        return None if best is None else step_of(best)
 
     @_on_first_rank
     def prune(self, keep: int) -> None:
-        """Removes old checkpoints, and what a killed save left."""
-        kept = _checkpoints(self.path)[-keep:]
+        """Removes old checkpoints but the best, and what a killed save left."""
+        run = Run(self.path)
+        kept = [*run.checkpoints[-keep:], run.best_checkpoint]
         for path in sorted((self.path / "checkpoints").glob("*step-*")):
             if path not in kept:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
@@ -149,11 +164,6 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
-
-
-def _checkpoints(folder: Path) -> list[Path]:
-    found = (path for path in folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
-    return sorted(found, key=step_of)
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> Iterator[str]:

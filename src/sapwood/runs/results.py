@@ -1,6 +1,7 @@
 """Reading a run's folder."""
 
 import html
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 
 from sapwood.config.project import Project
 from sapwood.runs.report import RunContents, render
-from sapwood.textfiles import parse_json, read_text, write_lines
+from sapwood.textfiles import MAX_DATA_BYTES, parse_json, read_text, stream_json_lines, write_lines
 
 FORMAT, VERSION = "sapwood-run", 1
 #: Each is NAME.jsonl, and every line has its `step`.
 LOGS = ("metrics", "evals", "samples", "warnings")
+#: A folder with one file for each evaluation. They are too large to be read with the logs.
+EVAL_SAMPLES = "eval-samples"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,33 @@ class Run:
         # What follows the last newline is a line that was being written when the run was killed.
         lines = read_text(path).split("\n")[:-1] if path.exists() else []
         return [parse_json(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
+
+    def eval_samples(self, step: int) -> list[dict[str, Any]]:
+        """Every sample of the evaluation after `step` steps, with its set, its prompt and its own rewards."""
+        path = self.samples_file(step)
+        if not path.is_file():
+            raise ValueError(f"{self.folder} has kept no evaluation after step {step}: there is no {path}.")
+        return [sample for _, sample in stream_json_lines(path, MAX_DATA_BYTES)]
+
+    def samples_file(self, step: int) -> Path:
+        """The file that `eval_samples` reads."""
+        return self.folder / EVAL_SAMPLES / f"step-{step:06d}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        """Where the checkpoint after `step` steps lies, if there is one."""
+        return self.folder / "checkpoints" / f"step-{step:06d}"
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """Those that it holds, oldest first."""
+        found = (path for path in self.folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(found, key=lambda path: (len(path.name), path.name))
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The one that `checkpoint.best` has kept, or None."""
+        once_best = [self.checkpoint(line["step"]) for line in self.log("evals") if line.get("best")]
+        return next((path for path in reversed(once_best) if path.is_dir()), None)
 
     def _json(self, name: str) -> Any:
         path = self.folder / name

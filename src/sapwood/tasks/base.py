@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from sapwood.config import Config, Section
+from sapwood.tasks.outcomes import Outcome
 
 if TYPE_CHECKING:
     from sapwood.learner import Learner
@@ -30,20 +31,6 @@ class Draw:
 
     step: int
     index: int
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The result on one held-out item.
-
-    A `reward` of None is left out of the mean. The summary also gives the mean of each `category`, and the report
-    shows a few items' `prompt` and `response`.
-    """
-
-    reward: float | None
-    category: str | None = None
-    prompt: str = ""
-    response: str = ""
 
 
 class Task:

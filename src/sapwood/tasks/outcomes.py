@@ -1,0 +1,62 @@
+"""What an evaluation finds, and what is kept of an episode for people to read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sapwood.config.evaluation import ONLY_SET
+
+_FUNCTION_PREFIX = "reward/"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One attempt at an item. `functions` holds each reward function's own value, without its weight.
+
+    An episode of several turns has them in `turns`, each with its `role` and `text`. One that was left out has a
+    `problem`.
+    """
+
+    response: str
+    reward: float | None
+    functions: dict[str, float | None] = field(default_factory=dict)
+    truncated: bool = False
+    turns: list[dict[str, str]] = field(default_factory=list)
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result on one held-out item.
+
+    A `reward` of None is left out of the mean. The summary also gives the mean of each `set` and `category`, and the
+    report shows a few items' `prompt` and `response`. `samples` are the attempts of which `reward` is the mean; with
+    none, the item is its own only attempt. `where` says where in the data it stands.
+    """
+
+    reward: float | None
+    category: str | None = None
+    prompt: str = ""
+    response: str = ""
+    set: str = ONLY_SET
+    samples: Sequence[Sample] = ()
+    where: str | None = None
+
+    @property
+    def attempts(self) -> Sequence[Sample]:
+        return self.samples or [Sample(self.response, self.reward)]
+
+
+def sample_of(rows: Sequence[Mapping[str, Any]]) -> Sample:
+    """From the rows of one episode, in order."""
+    last = rows[-1]
+    functions = {
+        name.removeprefix(_FUNCTION_PREFIX): value for name, value in last.items() if name.startswith(_FUNCTION_PREFIX)
+    }
+    return Sample(
+        response="\n".join(row.get("response_text") or "" for row in rows),
+        reward=last.get("reward"),
+        functions=functions,
+        truncated=bool(last.get("truncated")),
+        turns=[turn for row in rows for turn in row.get("turns_text") or ()],
+    )
