@@ -22,7 +22,7 @@ from sapwood.textfiles import write_lines, writing
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WORTH_KEEPING = ("summary.json", "report.html", "model", "checkpoints")
+_WORTH_KEEPING = ("summary.json", "report.html", "model", "critic", "checkpoints")
 _RESULTS = (*_WORTH_KEEPING, "tensorboard", EVAL_SAMPLES)
 _OWN_NAMES = (*_RESULTS, *(f"{name}.jsonl" for name in LOGS), "run.json")
 
@@ -57,11 +57,13 @@ class Folder:
 
     @_on_first_rank
     def _claim(self, path: Path | None, name: str, may_hold_a_run: bool) -> Path:
+        # Absolute, since users' code may change the working directory.
+        runs, path = Path("runs").absolute(), path and path.absolute()
         if path is None:
-            numbered = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+            numbered = (runs / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
             if not may_hold_a_run:
                 return next(path for path in numbered if _is_free(path) and self._lock(path))
-            path = _latest(name)
+            path = _latest(runs, name)
         if path.exists() and not path.is_dir():
             raise ValueError(f"--out must be a folder, and {path} is a file.")
         if foreign := _foreign(path):
@@ -182,13 +184,13 @@ def _is_free(folder: Path) -> bool:
     return not any(_present(folder, _WORTH_KEEPING)) and not Run(folder).metrics
 
 
-def _latest(name: str) -> Path:
+def _latest(runs: Path, name: str) -> Path:
     """Of runs/NAME, runs/NAME-2, ..., the one with the highest number."""
     by_number = {}
-    for path in Path("runs").glob("*"):
+    for path in runs.glob("*"):
         if match := re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name):
             by_number[int(match[1] or 1)] = path
-    return by_number[max(by_number)] if by_number else Path("runs", name)
+    return by_number[max(by_number)] if by_number else runs / name
 
 
 def _remove(path: Path) -> None:

@@ -101,6 +101,14 @@ class Task:
         with self.config.project.model(self.config.model, "model") as source:
             return load_policy(source, **options)
 
+    def epoch_size(self, policy: Policy) -> int | None:
+        """How many items `collect` picks from, for a run whose length is in `epochs`. None if there is no such list."""
+        return None
+
+    def set_steps(self, steps: int) -> None:
+        """The trainer calls it after `load_policy`, with what the run's `epochs` come to."""
+        self.config = self.config.model_copy(update={"steps": steps})
+
     def warm_up(self, policy: Policy) -> None:
         """Training that comes before the first evaluation, with a `Learner` of the task's own."""
 

@@ -88,6 +88,13 @@ class Prompts(TextTask):
         self._prepared(policy)  # so that a mistake shows before any other model loads
         return policy
 
+    def epoch_size(self, policy: Policy) -> int:
+        return len(self._prepared(policy).train)
+
+    def set_steps(self, steps: int) -> None:
+        super().set_steps(steps)
+        self.scorer.max_steps = steps
+
     def rehearse(self, learner: Learner) -> None:
         prepared = self._prepared(learner.policy)
         self._sampler.update_weights(learner, steps_done=0)

@@ -50,6 +50,9 @@ class RolloutFile(TextTask):
             raise ValueError(f"{self._name}: {error}") from None
         return policy
 
+    def epoch_size(self, policy: Policy) -> int:
+        return len(self._rows_by_group)
+
     def collect(self, learner: Learner, draw: Draw) -> Rollouts:
         # A group can come round twice in one step, and is then two groups.
         picked = self.pick(self._rows_by_group, draw)

@@ -1,7 +1,7 @@
 """Who said what in an episode of several turns, for people to read."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from sapwood.agents.episodes import Episode
@@ -23,5 +23,6 @@ def _next_prompt(seen: str, prompt: str) -> dict[str, str]:
     """Only what is new, if the prompt goes on from all that was `seen`. Else its lines from the first that differs."""
     if prompt.startswith(seen):
         return {"role": "added", "text": prompt.removeprefix(seen)}
-    same_lines = commonprefix([seen, prompt]).rfind("\n") + 1
-    return {"role": "rewritten", "text": prompt[same_lines:]}
+    lines = zip(seen.splitlines(keepends=True), prompt.splitlines(keepends=True), strict=False)
+    same = "".join(line for line, _ in takewhile(lambda pair: pair[0] == pair[1], lines))
+    return {"role": "rewritten", "text": prompt.removeprefix(same) or prompt}
