@@ -9,6 +9,7 @@ from typing import Any
 from transformers import set_seed
 
 from sapwood.config import Config
+from sapwood.config.evaluation import ONLY_SET
 from sapwood.distributed import all_gather, rank
 from sapwood.learner import Learner
 from sapwood.runs.folder import Folder
@@ -30,16 +31,20 @@ class Measured:
 
 
 class Evaluations:
-    """Every rank makes every call. `earlier` holds the lines of evals.jsonl, for a run that is resumed."""
+    """Every rank makes every call."""
 
-    def __init__(
-        self, config: Config, task: Task, folder: Folder, display: Display, earlier: Sequence[dict[str, Any]] = ()
-    ) -> None:
+    def __init__(self, config: Config, task: Task, folder: Folder, display: Display) -> None:
         self._config = config
         self._task = task
         self._folder = folder
         self._display = display
-        self._lines = {line["step"]: line for line in earlier}
+        self._lines: dict[int, dict[str, Any]] = {}
+
+    def resume(self, lines: Sequence[dict[str, Any]]) -> None:
+        """Goes on from these lines of evals.jsonl. Those of sapwood 0.1.0 are of one set, and do not say so."""
+        for line in lines:
+            only_set = {ONLY_SET: {name: line[name] for name in ("reward", "low", "high", "n")}}
+            self._lines[line["step"]] = {"sets": only_set} | line
 
     def is_due(self, step: int, last_step: int) -> bool:
         """Before the first step, after the last, and every `eval.every`."""
