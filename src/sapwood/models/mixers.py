@@ -21,7 +21,7 @@ from sapwood.models.recurrence import Recurrence, Scan
 from sapwood.models.swaps import Swaps
 
 Function = Callable[..., Any]
-_DELTA_CHUNK = 64  # transformers' own
+_DELTA_CHUNK, _NORM_EPSILON = 64, 1e-6  # transformers' own
 
 
 def find_mixers(model: nn.Module) -> list[nn.Module]:
@@ -139,10 +139,27 @@ def _delta_rule(
 
     def step(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs
+        if query.is_cpu and use_qk_l2norm_in_kernel and state is not None:
+            return _delta_step_in_place(inputs, state), state
         return site.neighbour(step_name)(query, key, value, g=g, beta=beta, initial_state=state, **settings)
 
     inputs = [x.squeeze(0) for x in (query, key, value, g, beta)]
     return site.recurrence.scan(site.name, Scan(rows, step), inputs)[None], None
+
+
+def _delta_step_in_place(inputs: Sequence[Tensor], state: Tensor) -> Tensor:
+    """transformers' torch code makes five copies of the [rows, heads, K, V] state, which take most of a CPU's step."""
+    rows, heads, key_width, value_width = state.shape
+    query, key, value, g, beta = (x.to(state.dtype) for x in inputs)
+    query, key = (x * (x.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt() for x in (query, key))
+    query, key = (x.repeat_interleave(heads // x.shape[2], 2).view(-1, 1, key_width) for x in (query, key))
+    matrices = state.view(-1, key_width, value_width)
+    with torch.autocast("cpu", enabled=False):
+        matrices *= g.exp().reshape(len(matrices), -1, 1)
+        change = beta.reshape(-1, 1, 1) * (value.reshape(-1, 1, value_width) - key @ matrices)
+        matrices.addcmul_(key.mT, change)
+        output = query * key_width**-0.5 @ matrices
+    return output.view(rows, 1, heads, value_width).to(inputs[0].dtype)
 
 
 def _state_space(
