@@ -1,6 +1,6 @@
 """How much the built-in sampler takes on at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,6 +34,13 @@ class Budget:
         free = free_bytes(policy.device) - copied_bytes(policy)
         share = _SHARE_BESIDE_UPDATE if beside_update else _SHARE_OF_FREE
         return cls(max(0, int(share * free)), bytes_per_token, _GPU_ROWS, prefill_tokens(policy))
+
+    def beside_states(self, state_numbers: int) -> tuple[int, "Budget"]:
+        """The slots for a hybrid's states, which take up to half of the memory, and the budget that this leaves."""
+        slot_bytes = state_numbers * torch.float32.itemsize
+        slots = max(2, min(2 * self.rows, self.cache_bytes // (2 * slot_bytes)))
+        rows = slots // 2  # the other slots keep the prompts that groups have yet to start from
+        return slots, replace(self, cache_bytes=max(0, self.cache_bytes - slots * slot_bytes), rows=rows)
 
 
 def copied_bytes(policy: Policy) -> int:

@@ -20,6 +20,7 @@ from sapwood.rollouts.media import media_contents
 from sapwood.sampling.budget import Budget
 from sapwood.sampling.prefix_cache import Lease, Match, PrefixCache
 from sapwood.sampling.rows import Row
+from sapwood.sampling.snapshots import Snapshot, StateCache
 
 # A prompt waits a step for another that is about to compute at least so many of its next tokens.
 _WORTH_WAITING = 8
@@ -37,20 +38,28 @@ class _Running:
     row: Row
     media: _Media
     lease: Lease
+    slot: int = 0  # of a hybrid's states
+    fork: int = 0  # where it parts from an earlier row. A hybrid's row pauses there, to leave a snapshot for others
 
     @property
     def to_compute(self) -> int:
         return self.row.length - self.lease.computed
 
+    @property
+    def next_span(self) -> int:
+        return self.fork - self.lease.computed if self.fork > self.lease.computed else self.to_compute
+
 
 class ContinuousDecoder:
-    """A `Decoder` for models whose tokens meet only in attention.
+    """A `Decoder` for models whose tokens meet only in attention, or also in recurrent layers that have `states`.
 
     If rows outgrow the memory, the latest to join waits again. It goes on from whatever the cache has kept of it.
     """
 
-    def __init__(self, model: PagedModel, reader: MediaReader, budget: Budget) -> None:
-        self.model, self._reader, self._budget = model, reader, budget
+    def __init__(
+        self, model: PagedModel, reader: MediaReader, budget: Budget, states: StateCache | None = None
+    ) -> None:
+        self.model, self._reader, self._budget, self.states = model, reader, budget, states
         self._cache = PrefixCache(budget.cache_bytes // (PAGE * budget.bytes_per_token))
         self._waiting: deque[tuple[Row, _Media]] = deque()
         self._running: list[_Running] = []  # the oldest first
@@ -75,13 +84,19 @@ class ContinuousDecoder:
         self._prepare_store()
         lengths = [one.lease.computed + size for one, size in zip(chosen, sizes, strict=True)]
         spans = Spans.of(sizes, lengths, [one.lease.numbers for one in chosen])
-        logits = self.model.logits(runner, _inputs(runner, chosen, spans), spans)
+        recurrence = None if self.states is None else self.states.recurrence(sizes, [one.slot for one in chosen])
+        logits = self.model.logits(runner, _inputs(runner, chosen, spans), spans, recurrence)
 
         for one, length in zip(chosen, lengths, strict=True):
             is_prompt = one.lease.computed < len(one.row.prompt)
             one.lease.computed = length
             if is_prompt:
                 self._publish(one)
+            if length == len(one.row.prompt):
+                self._take_snapshot(one, awaited=len(one.row.siblings))
+            elif length == one.fork:
+                self._publish(one)
+                self._take_snapshot(one)
         self._ready = [one for one in chosen if not one.to_compute]
         return [one.row for one in self._ready], logits[: len(self._ready)]
 
@@ -124,10 +139,7 @@ class ContinuousDecoder:
             if len(self._running) + len(deferred) >= self._budget.rows:
                 break
             row, media = self._waiting[0]
-            # Pages that were computed for other rows may lack routes.
-            kind = media.digest, row.job.request.records_routes
-            # The last token is always computed, for its logits.
-            match = self._cache.match(kind, row.tokens(0, row.length - 1))
+            match, snapshot, known = self._match(row, media)
             if self._running and not self._fits(match, row):
                 break
             self._waiting.popleft()
@@ -137,21 +149,35 @@ class ContinuousDecoder:
                     deferred.append((row, media))
                     continue
                 under_way.add(work)
-            self._running.append(_Running(row, media, self._cache.lease(match, row.length)))
+            one = _Running(row, media, self._cache.lease(match, row.length))
+            if self.states is not None:
+                one.slot = self.states.start(snapshot)
+                one.fork = known if known - match.length >= _WORTH_WAITING else 0
+            self._running.append(one)
             tokens += row.length - match.length
         self._waiting.extendleft(reversed(deferred))
+
+    def _match(self, row: Row, media: _Media) -> tuple[Match, Snapshot | None, int]:
+        """What the row can start from, and how many of its tokens have keys and values, which may be more."""
+        tokens = row.tokens(0, row.length - 1)  # the last token is always computed, for its logits
+        kind = media.digest, row.job.request.records_routes  # pages that were computed for other rows may lack routes
+        match = self._cache.match(kind, tokens)
+        if self.states is None:
+            return match, None, match.length
+        snapshot = self.states.latest(match, tokens)
+        return self._cache.match(kind, tokens[: snapshot.length if snapshot else 0]), snapshot, match.length
 
     def _fits(self, match: Match, row: Row) -> bool:
         """With a page to spare for each running row, or it would soon have to make way again."""
         return self._cache.cost(match, row.length) + len(self._running) <= self._cache.available
 
     def _choose_spans(self) -> tuple[list[_Running], list[int]]:
-        """Rows with the least to compute go first, so only the last span can stop short of its row's end."""
+        """Rows with the least to compute go first, and spans that stop short of their row's end go last."""
         chosen, sizes, room = [], [], self._budget.step_tokens
-        for one in sorted(self._running, key=lambda one: one.to_compute):
+        for one in sorted(self._running, key=lambda one: (one.next_span < one.to_compute, one.next_span)):
             if room > 0:
                 chosen.append(one)
-                sizes.append(min(one.to_compute, room))
+                sizes.append(min(one.next_span, room))
                 room -= sizes[-1]
         return chosen, sizes
 
@@ -167,8 +193,18 @@ class ContinuousDecoder:
     def _publish(self, one: _Running) -> None:
         self._cache.publish(one.lease, one.row.tokens(one.lease.published * PAGE, one.lease.computed))
 
+    def _take_snapshot(self, one: _Running, awaited: int = 0) -> None:
+        """Of a row that has just been published."""
+        lease = one.lease
+        if self.states is not None and lease.computed:
+            tail = tuple(one.row.tokens(lease.published * PAGE, lease.computed))
+            self.states.keep(one.slot, lease.last_published, tail, lease.computed, awaited)
+
     def _release(self, one: _Running) -> None:
         self._publish(one)
+        if self.states is not None:
+            self.states.release(one.slot)
+        self._take_snapshot(one)  # it gets the slot that has just come free
         self._cache.release(one.lease)
         self._running.remove(one)
 

@@ -21,6 +21,7 @@ from sapwood.sampling.continuous import ContinuousDecoder
 from sapwood.sampling.drawing import draw
 from sapwood.sampling.requests import Distribution, Request
 from sapwood.sampling.rows import Decoder, Job, Row
+from sapwood.sampling.snapshots import StateCache
 
 _NOT_FINITE = "The model's logits are not finite, so there is nothing to sample from. Check its weights."
 
@@ -39,21 +40,25 @@ class Engine:
         if traits is not None and self.uses_pages(policy):
             with policy.locked():
                 model = PagedModel(policy.model, traits, policy.device, policy.compute_dtype)
-            self._continuous = ContinuousDecoder(model, MediaReader(policy.model), budget)
+            states = None
+            if traits.recurrent:
+                slots, budget = budget.beside_states(traits.state_numbers)
+                states = StateCache(slots, policy.device)
+            self._continuous = ContinuousDecoder(model, MediaReader(policy.model), budget, states)
 
     @staticmethod
     def uses_pages(policy: Policy) -> bool:
         traits = policy.traits
         if traits is None or policy.samples_itself:
             return False
-        return policy.layout != "rows" and traits.holds and not traits.recurrent
+        return policy.layout != "rows" and traits.holds and (not traits.recurrent or traits.state_numbers > 0)
 
     @property
     def cached_bytes(self) -> int:
         if self._continuous is None:
             return 0
-        store = self._continuous.model.store
-        return store.capacity * store.bytes_per_page
+        store, states = self._continuous.model.store, self._continuous.states
+        return store.capacity * store.bytes_per_page + (0 if states is None else states.store.nbytes)
 
     @contextmanager
     def running(self, policy: Policy) -> Iterator[None]:
