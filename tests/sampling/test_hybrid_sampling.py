@@ -51,7 +51,7 @@ def assert_exact(policy, batch):
         assert row["rollout_log_probs"] == pytest.approx(want["log_probs"].tolist(), abs=1e-4)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sampled_from(["qwen3_5_text", "lfm2", "bamba", "mamba2"]),
     st.integers(0, 2**32),

@@ -9,6 +9,7 @@ import sapwood as sw
 from sapwood.sampling import VLLM
 from tests.support import vllm
 from tests.support.fake_vllm import FakeVLLM
+from tests.support.hybrids import tiny_hybrid
 from tests.support.mixtures import K, tiny_mixture
 from tests.support.models import tiny_model
 from tests.support.trainer import tiny_tokenizer
@@ -24,9 +25,10 @@ def assert_are_the_models_own(policy, batch):
         assert torch.equal(torch.tensor(row["routed_experts"]).sort().values, logits.topk(K).indices.sort().values)
 
 
-@pytest.mark.parametrize("cache", ["pages", "padded", "none"])
+@pytest.mark.parametrize("cache", ["pages", "pages and states", "padded", "none"])
 def test_rows_carry_the_experts_that_they_went_through(cache):
-    policy = sw.load_policy(tiny_mixture(), precision="fp32", layout="tree" if cache == "pages" else "rows")
+    model = tiny_hybrid("qwen3_next", eos_token_id=None) if "states" in cache else tiny_mixture()
+    policy = sw.load_policy(model, precision="fp32", layout="tree" if "pages" in cache else "rows")
     if cache == "none":
         policy._traits = replace(policy.traits, cache="none")
     settings = {"n": 3, "max_new_tokens": 6, "stop": range(10), "seed": 0, "top_k": 20}
