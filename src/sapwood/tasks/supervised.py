@@ -74,6 +74,9 @@ class Supervised(TextTask):
         self._prepared(policy)  # so that a mistake shows before any other model loads
         return policy
 
+    def epoch_size(self, policy: Policy) -> int:
+        return len(self._prepared(policy).train)
+
     def collect(self, learner: Learner, draw: Draw) -> Rollouts:
         prepared = self._prepared(learner.policy)
         rows = []
