@@ -15,14 +15,16 @@ from sapwood.config import Config
 from sapwood.distributed import all_gather, on_shared_error, rank, together, world_size
 from sapwood.rollouts import Rollouts
 from sapwood.runs.folder import EarlierRun, Folder
-from sapwood.runs.intervals import format_interval
 from sapwood.runs.results import Run
 from sapwood.tasks import Draw, Task
 from sapwood.training import measures, setup
 from sapwood.training.algorithm import Algorithm
 from sapwood.training.display import Display
+from sapwood.training.evaluation import Evaluations
 from sapwood.training.monitor import MonitorMemory
+from sapwood.training.origin import origin_of
 from sapwood.training.resuming import find_start, settings_of, with_earlier_length, with_resolved_settings
+from sapwood.training.samples import kept_samples
 from sapwood.training.schedule import with_length
 from sapwood.training.scoring import ScoringPasses
 from sapwood.training.signals import Stopped, deferred_signals, unwinding_on_sigterm
@@ -92,6 +94,7 @@ class Trainer:
         self.folder = folder
         self.display = display
         self._resumed = checkpoint is not None
+        self._origin = origin_of(config)
 
         set_seed(task.seed("weights"))
         policy = task.load_policy()
@@ -112,7 +115,7 @@ class Trainer:
         self.monitor = setup.build_monitor(config, algorithm, MonitorMemory(**self.state.watch))
         self._saved_step = self.state.step
         self._clock_zero = began - self.state.seconds
-        self.evals: dict[int, dict[str, Any]] = {}
+        self.evaluations = Evaluations(config, task, folder, display)
         self.warnings: dict[str, str] = {}
 
     def begin(self, settings: dict[str, Any], stack: ExitStack) -> None:
@@ -124,8 +127,8 @@ class Trainer:
         resolved["epoch_size"] = self._epoch_size
         settings = settings | {"steps": self.config.steps}
         record = {"settings": settings, "resolved": resolved, "measure": self.task.measure, "ranks": world_size()}
-        logs = self.folder.begin(record, step if self._resumed else None)
-        self.evals = {line["step"]: line for line in logs["evals"]}
+        logs = self.folder.begin(record | self._origin, step if self._resumed else None)
+        self.evaluations.resume(logs["evals"])
         self.warnings = {line["key"]: line["message"] for line in logs["warnings"]}
         with together():
             self.display.connect(self.folder.path, settings, step, stack)
@@ -174,7 +177,7 @@ class Trainer:
         metrics["tokens/computed"] += scoring.tokens
         row_tokens = measures.count_tokens(batch) * config.update.epochs
         metrics |= measures.costs(metrics, row_tokens, times, self.learner.policy.device)
-        samples = [{"step": state.step} | sample for sample in measures.samples(collected, config.log.samples)]
+        samples = [{"step": state.step} | sample for sample in kept_samples(collected, batch, config.log.samples)]
         self.folder.append(metrics=[metrics], samples=samples)
         self.warn(self.monitor.observe(metrics))
         return metrics
@@ -215,22 +218,12 @@ class Trainer:
         return self.learner.update(batch, loss, epochs=settings.epochs, minibatches=settings.minibatches)
 
     def evaluate(self) -> None:
-        """If it is due: before the first step, after the last, and every `eval.every`."""
-        step, every = self.state.step, self.config.eval.every
-        is_due = step in (0, self.config.steps) or (every and step % every == 0)
-        if not is_due or step in self.evals:
+        if not self.evaluations.is_due(self.state.step, self.config.steps):
             return
-        set_seed(self.task.seed("evaluate", rank()))
-        began = time.perf_counter()
-        with self.keeping_finished_steps(), self.display.busy("Evaluating"):
-            result = measures.summarise(self.task.evaluate(self.learner, step), self.config.log.samples)
-        if result is not None:
-            self.evals[step] = {"step": step, **result, "seconds": time.perf_counter() - began}
-            self.folder.append(evals=[self.evals[step]])
-            self.display.log(step, result, "eval/")
-            when = f"after step {step}" if step else "before"
-            self.display.say(f"Held-out {self.task.measure} {when}: {format_interval(result)}", "bold")
-            self.warn({})
+        with self.keeping_finished_steps():
+            measured = self.evaluations.measure(self.learner, self.state.step)
+        self.evaluations.record(measured, self.save)
+        self.warn({})
 
     def warn(self, found: dict[str, str]) -> None:
         """Says each of these, and of the task's warnings, once in a run."""
@@ -274,21 +267,7 @@ class Trainer:
     def finish(self) -> None:
         self.learner.export(self.folder.path / "model", **self.config.export.model_dump(exclude_defaults=True))
         self.task.finish(self.learner)
-        before = _without_details(self.evals.get(0))
-        after = _without_details(self.evals.get(self.state.step))
-        summary = {
-            "before": before,
-            "after": after,
-            "measure": self.task.measure,
-            "steps": self.state.step,
-            "seconds": self.seconds,
-            "warnings": list(self.warnings.values()),
-        }
-        self.folder.finish(summary)
-        if before and after and before["n"] and after["n"]:
-            self.display.say(
-                f"Held-out {self.task.measure} went from {before['reward']:.3f} to {after['reward']:.3f}.", "bold"
-            )
+        self.evaluations.finish(self.state.step, self.seconds, list(self.warnings.values()))
         self.display.say(
             f"Done in {self.seconds:.0f} s. See {self.folder.path / 'report.html'}; the model is beside it."
         )
@@ -297,9 +276,3 @@ class Trainer:
     def seconds(self) -> float:
         """Since the run first began, without the time that it lay stopped."""
         return time.perf_counter() - self._clock_zero
-
-
-def _without_details(evaluation: dict[str, Any] | None) -> dict[str, Any] | None:
-    if evaluation is None:
-        return None
-    return {key: value for key, value in evaluation.items() if key not in ("step", "samples", "seconds")}

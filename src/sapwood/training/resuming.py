@@ -46,7 +46,7 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, BaseModel | Mapping):
         for name, part in dict(value).items():
             yield from _flat(part, f"{key}.{name}".lstrip("."))
-    elif key in ("data.train", "data.eval", "data.rollouts") and not isinstance(value, str | PathLike | None):
+    elif re.fullmatch(r"data\.(train|eval(\..*)?|rollouts)", key) and not isinstance(value, str | PathLike | None):
         yield key, "given from Python"
     else:
         yield key, value
@@ -108,4 +108,4 @@ def with_resolved_settings(config: Config, earlier: EarlierRun) -> Config:
     resolved = earlier.record["resolved"]
     policy = config.policy.model_copy(update={name: resolved[name] for name in ("precision", "layout")})
     update = config.update.model_copy(update={"max_tokens": config.update.max_tokens or resolved["max_tokens"]})
-    return config.model_copy(update={"policy": policy, "update": update})
+    return config.model_copy(update={"policy": policy, "update": update, "eval": config.eval.as_begun(earlier.record)})
