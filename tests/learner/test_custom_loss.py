@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sapwood as sw
+from tests.support.mixtures import tiny_mixture, with_routes
 from tests.support.models import forests, random_rows, relative_error, tiny_learner, tiny_model
 from tests.support.ranks import on_ranks
 
@@ -100,6 +101,15 @@ def test_bad_arguments_are_named(arguments, message):
     defaults = {"batch": labelled(random_rows(0)), "function": custom_loss}
     with pytest.raises(ValueError, match=message):
         tiny_learner().forward_backward_custom(**defaults | arguments)
+
+
+def test_routes_are_replayed_and_reported_as_for_a_term():
+    batch = sw.Rollouts.from_rows(with_routes(random_rows(0)))
+    custom, term = (tiny_learner(tiny_mixture("qwen3_moe"), max_tokens=20) for _ in range(2))
+    got = custom.forward_backward_custom(batch, lambda _, scores: -scores["log_probs"].padded().sum())
+    want = term.forward_backward(batch, sw.losses.SFT(aggregate="token-sum"))
+    assert got["experts/rerouted"] == want["experts/rerouted"] > 0
+    assert relative_error(custom.gradients(), term.gradients()) < 1e-4
 
 
 def test_values_alone_are_those_of_score():

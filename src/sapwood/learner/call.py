@@ -88,13 +88,14 @@ class Call:
         """Adds the gradient of the caller's function, times `loss_scale`. The statistics are the model's outputs."""
         batch, ranks, names = self.batch, self._executor.ranks, loss.model_outputs
         objective = CustomObjective(loss, batch)
-        request = Request.over(
-            batch, list(names.values()), loss=objective.value, loss_scale=loss_scale, whole_rows=True
-        )
+        wanted = [*names.values(), *(["rerouted"] if batch.has("routed_experts").any() else [])]
+        request = Request.over(batch, wanted, loss=objective.value, loss_scale=loss_scale, whole_rows=True)
         outputs = self._run(request, batch.scored_counts > 0)
         with ranks.together():
             objective.check_adds_up(outputs, self._executor.policy.device)
         metrics = {"loss": sum(ranks.all_gather(objective.own_total())), "tokens/scored": len(batch.scored_rows)}
+        if "rerouted" in outputs:
+            metrics |= routing_metrics(batch, batch.scored_counts > 0, outputs["rerouted"])
         return Report(metrics, {name: outputs[key].numpy() for name, key in names.items()})
 
     def ready_for_steps(self, loss: Loss) -> Rollouts:

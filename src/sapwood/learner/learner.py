@@ -178,8 +178,8 @@ class Learner:
         - `outputs`: Some of "log_probs", "entropy" and "values".
         - `statistics`: A dict that receives those outputs, without gradient, for this rank's rows.
 
-        Returns `loss`, `tokens/scored` and `tokens/computed`. If a few rows give another loss together than apart, it
-        raises a `ValueError`.
+        Returns `loss`, `tokens/scored`, `tokens/computed` and, if routes are replayed, `experts/rerouted`. If a few
+        rows give another loss together than apart, it raises a `ValueError`.
         """
         loss = CustomLoss(function, columns, outputs)
         with self._ranks.together():
