@@ -2,7 +2,7 @@
 
     python benchmarks/models_sweep.py results.jsonl            # goes on where it stopped
     python benchmarks/models_sweep.py results.jsonl llama gpt2 # these again
-    python benchmarks/models_sweep.py results.jsonl --table    # as docs/models.md has it
+    python benchmarks/models_sweep.py results.jsonl --table    # for docs/supported-models.md
 
 Windows, chunks and top-k limits are 12 tokens: longer than the load-time comparison's rows, and shorter than these.
 It exits non-zero if any architecture gives a wrong gradient or sampler.
@@ -78,6 +78,7 @@ OWN_SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
     "dots3_note_text": {"per_layer_config": None},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 90, "<image>": 91}},
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from sapwood.models.rebinding import calls_any, plain_function, with_calls_replaced
 from sapwood.models.recurrence import Recurrence, Scan
@@ -113,10 +114,22 @@ def _convolution(
     settings = {"activation": activation} | ({} if dilation == 1 else {"dilation": dilation})
 
     def convolve(rows: Tensor) -> Tensor:
+        if rows.is_cpu:
+            return _convolved_by_shifts(rows, weight, bias, activation, dilation)
         return site.own(rows.transpose(1, 2), weight, bias, **settings).transpose(1, 2)
 
     reach = (weight.shape[-1] - 1) * dilation
     return site.recurrence.convolve(site.name, convolve, x.squeeze(0).T, reach).T[None]
+
+
+def _convolved_by_shifts(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, step: int) -> Tensor:
+    """[rows, L, C] as it lies. On a CPU, turning it to [rows, C, L] and back takes longer than the convolution does."""
+    taps = weight.T.to(torch.promote_types(weight.dtype, torch.float32)).contiguous()
+    padded = nn.functional.pad(x, (0, 0, (len(taps) - 1) * step, 0))
+    output = x * taps[-1] if bias is None else torch.addcmul(bias, x, taps[-1])
+    for number, tap in enumerate(taps[:-1]):
+        output = output.addcmul(padded.narrow(1, number * step, x.shape[1]), tap)
+    return (output if activation is None else ACT2FN[activation](output)).to(x.dtype)
 
 
 def _delta_rule(
