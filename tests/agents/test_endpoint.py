@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import itertools
 import json
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 from openai import APIStatusError, AsyncOpenAI, OpenAI
 
 from sapwood.agents.endpoint import MAX_BODY_BYTES
+from tests.support.chat import TIDE
 from tests.support.trainer import Engine, Scripted, record_updates, thinking_tokenizer, tiny_tokenizer, train
 
 CLIENT = OpenAI(api_key="none", base_url="http://127.0.0.1:1")
@@ -96,6 +98,9 @@ def test_bad_requests_get_errors_in_openais_shape(tmp_path):
                     "`tool_choice`": status(base_url, api_key, "a", tool_choice="required"),
                     "`response_format": status(base_url, api_key, "a", response_format={"type": "json_object"}),
                     "`guided_regex`": status(base_url, api_key, "a", extra_body={"guided_regex": "a"}),
+                    "`messages.0.function_call`": status(base_url, api_key, messages=[old_call]),
+                    "the assistant's": status(base_url, api_key, "a", extra_body={"continue_final_message": True}),
+                    "`chat_template`": status(base_url, api_key, "a", extra_body=own_template),
                     "limit of 511": status(base_url, api_key, "a" * 600),
                     "JSON": raw(base_url, api_key, "/v1/chat/completions", "{"),
                     "Not Found": raw(base_url, api_key, "/v1/responses", "{}"),
@@ -110,9 +115,11 @@ def test_bad_requests_get_errors_in_openais_shape(tmp_path):
         return len(ask(base_url, api_key, "a").choices)
 
     keys, urls, found = [], [], {}
+    old_call = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+    own_template = {"chat_template_kwargs": {"chat_template": "x"}}
     line = run(tmp_path, agent, sampler=Engine(), **{"agent.concurrency": 1}).metrics[0]
     assert line["agent/failed"] == 0 and line["sample/turns"] == 1 and len(set(keys)) == 3
-    assert [code for code, _ in found.values()] == [401, 401, *[400] * 8, 404, 413]
+    assert [code for code, _ in found.values()] == [401, 401, *[400] * 11, 404, 413]
     assert [words for words, (_, message) in found.items() if words not in message] == []
     assert urlsplit(urls[0]).hostname == "127.0.0.1"
     assert "sapwood-api" not in [thread.name for thread in threading.enumerate()]
@@ -140,10 +147,41 @@ def test_episodes_that_fail_or_are_late_are_left_out_and_counted(tmp_path, monke
     assert (result.metrics[0]["agent/failed"], result.metrics[0]["agent/timed_out"]) == (4, 2)
 
 
-def test_an_agent_that_always_fails_is_refused_at_the_start(tmp_path):
-    with pytest.raises(ValueError, match=r"failed on all.*ZeroDivisionError"):
-        run(tmp_path / "run", lambda base_url: 1 / 0)
+@pytest.mark.parametrize(
+    ("agent", "message"),
+    [
+        (lambda base_url: 1 / 0, "failed on all.*ZeroDivisionError"),
+        (lambda base_url: 1, "failed on all.*no answered call"),
+        (lambda base_url, api_key: ask(base_url, api_key, "a") and None, "returned no reward"),
+        (lambda base_url, tasks: 1, "asks for the column `tasks`.*Did you mean `task`"),
+    ],
+)
+def test_an_agent_that_could_teach_nothing_is_refused_at_the_start(agent, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path / "run", agent)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_run_goes_on_after_a_step_whose_episodes_all_fail(tmp_path):
+    def agent(base_url, api_key):
+        ask(base_url, api_key, "a")
+        return 1 / (next(numbers) not in (1, 2))  # the trial's is number 0
+
+    numbers = itertools.count()
+    lines = run(tmp_path, agent, steps=2).metrics
+    assert [(line["agent/failed"], line["reward"]) for line in lines] == [(2, None), (0, 1)]
+
+
+def test_with_tool_choice_none_the_tools_are_shown_and_no_call_is_read(tmp_path):
+    def agent(base_url, api_key):
+        for choice in ("auto", "none"):
+            ends[choice] = ask(base_url, api_key, "a", tools=[TIDE], tool_choice=choice).choices[0].finish_reason
+        return 1
+
+    ends, sampler = {}, Scripted(lambda text, n: '<tool_call>{"name": "tide", "arguments": {}}</tool_call></s>')
+    run(tmp_path, agent, sampler=sampler, tokenizer=thinking_tokenizer())
+    assert ends == {"auto": "tool_calls", "none": "stop"}
+    assert {tiny_tokenizer().decode(prompt) for prompt in sampler.prompts} == {"[tide]<s>u:a</s>\n<s>a:"}
 
 
 def test_a_sampler_that_fails_ends_the_run_though_the_agent_hides_it(tmp_path):

@@ -63,7 +63,8 @@ def work(how: str) -> str:
         sys.exit()
     if how == "slowly":
         threading.Event().wait(2)
-    return "a long and wordy result"
+    lists = {"rows": [("TP53", 1)], "none": [], "parts": [{"type": "text", "text": "a part"}]}
+    return lists.get(how, "a long and wordy result")
 
 
 def with_tool(folder, said, environment=(), **settings):
@@ -87,6 +88,15 @@ def test_a_plain_tool_runs_on_the_main_thread_and_rewards_see_its_call(tmp_path)
     line = run.metrics[0]
     assert (line["tools/calls"], line["tools/failed"]) == (8, 0)
     assert line["reward/length"] == pytest.approx(-line["sample/length"] / 1000)
+
+
+@pytest.mark.parametrize(("how", "shown"), [("rows", "[('TP53', 1)]"), ("none", "[]"), ("parts", "a part")])
+def test_rewards_get_a_list_as_the_tool_returned_it_and_the_model_gets_text(how, shown, tmp_path, monkeypatch):
+    seen = record_updates(monkeypatch)
+    _, (_, result, _) = with_tool(tmp_path, CALL % how)
+    row = seen[0][0][1]
+    assert result["content"] == work(how)
+    assert f"<s>t:{shown}</s>" in tiny_tokenizer().decode(row["prompt"] + row["response"])
 
 
 def test_a_call_inside_a_thought_does_not_run(tmp_path):

@@ -1,10 +1,12 @@
+import base64
 import io
 import itertools
 
 import pytest
+from openai import BadRequestError, OpenAI
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import CLIPImageProcessorPil, LlavaProcessor, PreTrainedTokenizerFast
+from transformers import AutoProcessor, CLIPImageProcessorPil, LlavaProcessor, PreTrainedTokenizerFast
 
 from sapwood.chat.encoding import Encoder
 from sapwood.data.examples import Example
@@ -121,3 +123,29 @@ def test_a_prompt_has_the_special_tokens_that_its_processor_adds(folder):
     ]
     assert Encoder(processor.tokenizer, processor=processor).prompt(messages, Example({})).ids == list(own)
     assert own[0] == 1
+
+
+def test_an_agents_image_is_trained_on_as_the_processor_gives_it(folder, tmp_path, monkeypatch):
+    def agent(base_url, api_key, colour):
+        def ask(content):
+            client.chat.completions.create(model="any", messages=[{"role": "user", "content": content}])
+
+        url = "data:image/png;base64," + base64.b64encode((folder / f"{colour}.png").read_bytes()).decode()
+        with OpenAI(base_url=base_url, api_key=api_key) as client:
+            ask([{"type": "text", "text": "w5"}, {"type": "image_url", "image_url": {"url": url}}])
+            with pytest.raises(BadRequestError, match="image token"):
+                ask("w5 <image>")
+        return next(rewards)
+
+    seen, rewards = record_updates(monkeypatch), itertools.count()
+    line = run(folder, tmp_path, [{"colour": "red"}], agent=agent, **{"sampling.prompts": 1, "sampling.n": 2}).metrics[
+        0
+    ]
+    parts = [{"type": "text", "text": "w5"}, {"type": "image", "image": Image.open(folder / "red.png")}]
+    own = AutoProcessor.from_pretrained(folder / "model").apply_chat_template(
+        [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=True, return_dict=True
+    )
+    batch = seen[0][0]
+    assert batch["prompt"] == [list(own["input_ids"][0])] * 2
+    assert batch["media"][0]["pixel_values"][0].tolist() == own["pixel_values"][0].tolist()
+    assert line["sampler/current/max_abs_diff"] < 1e-4

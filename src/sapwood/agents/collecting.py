@@ -40,18 +40,23 @@ class Collector:
         self.encoder = encoder
         self._scorer = scorer
         self._settings = TurnSettings.of(settings, encoder)
-        self._longest_prompt = context - settings.max_new_tokens
-        if self._longest_prompt < 1:
+        self._context = context
+        longest_prompt = context - settings.max_new_tokens
+        if longest_prompt < 1:
             raise ValueError(
                 f"`sampling.max_new_tokens` is {settings.max_new_tokens}, which leaves no room for a prompt: "
                 f"the limit is the model's context of {context} tokens."
             )
         #: The limit for an episode's first prompt. Later turns may fill the context.
-        self.max_prompt_tokens = min(self._longest_prompt, encoder.settings.max_prompt_tokens or context)
+        self.max_prompt_tokens = min(longest_prompt, encoder.settings.max_prompt_tokens or context)
 
     def sample(self, examples: Sequence[Example], requests: Requests, request: SamplingRequest) -> list[Group]:
         """Each example's `n` episodes, in a fixed order."""
         raise NotImplementedError
+
+    def conversation(self, example: Example) -> str | Messages:
+        """The example's prompt, for those that have one."""
+        return self.encoder.conversation(self._given_prompt(example), example)
 
     def review(self, episodes: Sequence[Episode]) -> tuple[dict[str, int], dict[str, str]]:
         """What happened in the episodes: counts to log, and warnings by their keys."""
@@ -76,6 +81,13 @@ class Collector:
                 row |= {"episode": number, "step": step, "sample/turns": turns}
         return rows
 
+    def _given_prompt(self, example: Example) -> str | Messages:
+        return example.values[self.encoder.settings.prompt]
+
+    def _context_of(self, requests: Requests) -> int:
+        """The most tokens in a row that both the model and the sampler take."""
+        return min(self._context, requests.context or self._context)
+
     def _turn_settings(self, request: SamplingRequest) -> TurnSettings:
         if request.temperature == 0:
             return self._settings.greedy()
@@ -97,10 +109,6 @@ class EpisodeCollector(Collector):
     ) -> None:
         super().__init__(encoder, scorer, settings, context)
         self._environment = environment
-        self._turns = Turns(encoder, environment, self.max_prompt_tokens, self._longest_prompt)
-
-    def conversation(self, example: Example) -> str | Messages:
-        return self.encoder.conversation(self._given_prompt(example), example)
 
     def fits(self, example: Example) -> bool:
         """Whether the prompt's text is short enough. What images and an environment add shows when it is sampled."""
@@ -123,10 +131,12 @@ class EpisodeCollector(Collector):
             return (yield from result_of(requests.submit([prompt], 1, seed, settings)))[0]
 
         groups = [[Episode(example) for _ in range(n)] for example in examples]
+        longest_prompt = self._context_of(requests) - settings.max_new_tokens
+        turns = Turns(self.encoder, self._environment, self.max_prompt_tokens, longest_prompt)
         jobs: list[Job[None]] = []
         for place, opening in openings.items():
             for number, episode in enumerate(groups[place]):
-                jobs.append(self._turns.play(episode, opening, partial(sample_turn, len(jobs), place, number)))
+                jobs.append(turns.play(episode, opening, partial(sample_turn, len(jobs), place, number)))
         drive(jobs, requests, self._environment.concurrency)
         return groups
 
@@ -165,9 +175,6 @@ class EpisodeCollector(Collector):
     def _opening(self, example: Example) -> Opening:
         conversation = self.conversation(example)
         return Opening(conversation, self.encoder.prompt(conversation, example))
-
-    def _given_prompt(self, example: Example) -> str | Messages:
-        return example.values[self.encoder.settings.prompt]
 
     def _completion(self, episode: Episode) -> str | Messages:
         """As in TRL: text for a prompt of text, and messages for one of messages. Several turns are always messages."""

@@ -11,37 +11,40 @@ from sapwood.agents.episodes import Episode, Row, Stretch
 from sapwood.agents.openai_api import RUNS_SETTINGS, ApiError, ChatRequest, Completion
 from sapwood.agents.requests import Requests, TurnSettings
 from sapwood.chat.encoding import Encoder, Prompt
-from sapwood.chat.messages import Message
+from sapwood.chat.messages import Message, text_of, thought_of
 from sapwood.chat.tools import check_tool_use
 from sapwood.data.examples import Example
 
 
 @dataclass
 class Prompter:
-    """From requests to tokens, for a model that takes `context` tokens, and prompts of up to `limit`."""
+    """From requests to tokens, for rows of up to `context` tokens."""
 
     encoder: Encoder
     context: int
-    limit: int
     _checked_tools: set[str] = field(default_factory=set)
 
     def encode(self, chat: ChatRequest) -> tuple[Encoder, Prompt]:
-        """The encoder with the request's tools, and the prompt."""
+        """The encoder that reads the reply, and the prompt."""
+        limit = min(self.context - 1, self.encoder.settings.max_prompt_tokens or self.context)
         example = Example({"chat_template_kwargs": chat.template_options}, "The request")
         try:
-            encoder = self.encoder.with_tools(chat.tools if chat.tool_choice == "auto" else ())
+            encoder = self.encoder.with_tools(chat.tools)
             messages = chat.conversation()
+            if any(encoder.holds_image_token(thought_of(one) + text_of(one["content"])) for one in messages):
+                raise ValueError("A message's text holds the model's image token, which stands for no image there.")
             if encoder.tools and repr(encoder.tools) not in self._checked_tools:
                 encoder.warnings.update(check_tool_use(encoder, messages))
                 self._checked_tools.add(repr(encoder.tools))
             text = encoder.render(messages, example, new_turn=not chat.continue_final_message)
-            fits = encoder.fits(messages, example, self.limit, text)
+            fits = encoder.fits(messages, example, limit, text)
             prompt = encoder.prompt(messages, example, text) if fits else None
         except ValueError as error:
             raise ApiError(400, str(error)) from None
-        if prompt is None or len(prompt.ids) > self.limit:
-            raise ApiError(400, f"The prompt is over the limit of {self.limit} tokens.", "context_length_exceeded")
-        return encoder, prompt
+        if prompt is None or len(prompt.ids) > limit:
+            raise ApiError(400, f"The prompt is over the limit of {limit} tokens.", "context_length_exceeded")
+        # With "none", a server shows the tools all the same, and only reads no calls.
+        return encoder if chat.tool_choice == "auto" else encoder.with_tools(()), prompt
 
 
 class ModelCalls:

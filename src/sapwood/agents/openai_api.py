@@ -13,9 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from sapwood.chat.messages import Message, Messages
 
 #: Settings that are the run's. A request may name them, as most agents do, but cannot change them.
-RUNS_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "logit_bias")
+RUNS_SETTINGS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
+)
 # These say nothing of the reply.
 _LABELS = {"seed", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# transformers would take these as arguments of its own.
+_NOT_VARIABLES = {"chat_template", "tools"}
 
 _Count = Annotated[int, Field(ge=1, strict=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -50,6 +55,9 @@ class _Message(BaseModel):
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    # The model would not be shown these.
+    function_call: None = None
+    audio: None = None
 
     def for_template(self) -> Message:
         message = self.model_dump(exclude_none=True, exclude={"reasoning"})
@@ -118,6 +126,10 @@ class ChatRequest(BaseModel):
                 raise ApiError(400, f"`tools` must be functions with a name, not {tool!r:.80}.")
         if request.add_generation_prompt is False and not request.continue_final_message:
             raise ApiError(400, "`add_generation_prompt` can be false only with `continue_final_message`.")
+        if request.continue_final_message and request.messages[-1].role != "assistant":
+            raise ApiError(400, "With `continue_final_message`, the last message must be the assistant's.")
+        for name in _NOT_VARIABLES & request.chat_template_kwargs.keys():
+            raise ApiError(400, f"`chat_template_kwargs` takes the template's variables, and `{name}` is not one.")
         return request
 
     def conversation(self) -> Messages:

@@ -65,17 +65,17 @@ class AgentCollector(Collector):
         if not encoder.has_template:
             raise ValueError("`agent.function` needs a chat template. Name a Jinja file with `data.chat_template`.")
         self._agent = agent
-        self._prompter = Prompter(encoder, context, min(context - 1, encoder.settings.max_prompt_tokens or context))
         self._endpoint = Endpoint(model_name)
 
     def sample(self, examples: Sequence[Example], requests: Requests, request: SamplingRequest) -> list[Group]:
         settings = self._turn_settings(request)
+        prompter = Prompter(self.encoder, self._context_of(requests))
         groups = [[Episode(example) for _ in range(request.n)] for example in examples]
         jobs = []
         for place, group in enumerate(groups):
             for number, episode in enumerate(group):
                 seed = partial(_seed_of_call, request, place, number)
-                jobs.append(self._play(episode, ModelCalls(self._prompter, requests, settings, seed)))
+                jobs.append(self._play(episode, ModelCalls(prompter, requests, settings, seed)))
         drive(jobs, requests, self._agent.concurrency, in_step=False)
         return groups
 

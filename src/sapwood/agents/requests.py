@@ -92,12 +92,16 @@ class Request:
 
 
 class Requests:
-    """One batch of episodes' way to the sampler. `version` gives the number of steps that its weights have taken."""
+    """One batch of episodes' way to the sampler. `version` gives the number of steps that its weights have taken.
+
+    `context` is the most tokens in a row, if the sampler has a limit of its own, as a server does.
+    """
 
     #: Whether a request is sampled as soon as it is made, whatever the others do.
     is_concurrent: bool
 
-    def __init__(self, version: Callable[[], int]) -> None:
+    def __init__(self, version: Callable[[], int], context: int | None = None) -> None:
+        self.context = context
         self._version = version
         self._abandoned = threading.Event()
 
@@ -129,8 +133,13 @@ class ConcurrentRequests(Requests):
 
     is_concurrent = True
 
-    def __init__(self, submit: Callable[..., Future[Rollouts]], version: Callable[[], int] = lambda: 0) -> None:
-        super().__init__(version)
+    def __init__(
+        self,
+        submit: Callable[..., Future[Rollouts]],
+        version: Callable[[], int] = lambda: 0,
+        context: int | None = None,
+    ) -> None:
+        super().__init__(version, context)
         self._submit = submit
 
     def _begin(self, request: Request) -> None:

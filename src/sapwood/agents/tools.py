@@ -8,7 +8,7 @@ from typing import Any
 from sapwood.agents.calling import Caller, TimedOut, name_of
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
-from sapwood.chat.messages import Messages
+from sapwood.chat.messages import Message, Messages
 from sapwood.chat.reading import Reply
 from sapwood.errors import UserCodeError
 
@@ -43,13 +43,29 @@ class Tools:
                 result = episode.problem = f"{type(cause).__name__}: {cause}"
                 episode.counts["tools/failed"] += 1
                 episode.counts["tools/timed_out"] += isinstance(error, TimedOut)
-            answers.append({"role": "tool", "name": name, "content": str(result)})
+            # As in TRL, whose rewards count a list's items. The copy keeps out what a later call adds to it.
+            content = list(result) if isinstance(result, list) else str(result)
+            answers.append({"role": "tool", "name": name, "content": content})
         return answers
 
     def _result(self, name: str, arguments: Any) -> Job[Any]:
         if name not in self._by_name:
             raise ValueError(f"there is no such tool. Choose from: {', '.join(self._by_name)}")
         return result_of(self._caller.start(f"The tool `{name}`", partial(self._by_name[name], **arguments)))
+
+
+def as_shown(message: Message) -> Message:
+    """For the template: a list of text and image parts stays one, and any other becomes text."""
+    content = message["content"]
+    are_parts = content and all(map(_is_part, content))
+    return message if are_parts else message | {"content": str(content)}
+
+
+def _is_part(item: Any) -> bool:
+    match item:
+        case {"type": "text", "text": str()} | {"type": "image", "image": _}:
+            return len(item) == 2  # with more, it is a record of the tool's own
+    return False
 
 
 def check_tools(tools: Sequence[Callable[..., Any]]) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.environments import Environment, Session
 from sapwood.agents.episodes import Episode, Row, Stretch
+from sapwood.agents.tools import as_shown
 from sapwood.chat import trial
 from sapwood.chat.encoding import Encoder, Prompt
 from sapwood.chat.messages import Message, Messages, as_messages, text_of
@@ -73,12 +74,13 @@ class Turns:
             episode.messages.append(self._for_users(reply))
             stretch.transcript.append(("assistant", reply.text))
 
-            answer = yield from session.answer(as_messages(opening.conversation) + episode.messages, reply)
-            if not answer or turn + 1 == environment.max_turns:
+            given = yield from session.answer(as_messages(opening.conversation) + episode.messages, reply)
+            if not given or turn + 1 == environment.max_turns:
                 return
             if reply.error is not None and not self._shows_result_without_call:
-                answer = [message | {"role": "user"} for message in answer]
-            if self._holds_image_token(reply):
+                given = [message | {"role": "user"} for message in given]
+            answer = [as_shown(message) for message in given]
+            if encoder.holds_image_token(reply.message["content"] + reply.text):
                 stretch.truncated = True
                 return
             if isinstance(history, str):
@@ -93,9 +95,9 @@ class Turns:
             if len(prompt.ids) > self.limit:
                 stretch.truncated = True
                 return
-            episode.messages += answer
+            episode.messages += given
             if added is not None:
-                stretch.transcript += [(message["role"], message["content"]) for message in answer]
+                stretch.transcript += [(message["role"], text_of(message["content"])) for message in answer]
 
     def _for_users(self, reply: Reply) -> Message:
         """The turn as rewards and environments get it: without the prefill, and with tools, taken apart."""
@@ -111,11 +113,6 @@ class Turns:
         return trial.RESULT in self.encoder.template.try_to_render(
             [trial.ASK, trial.ANSWER, result], self.encoder.tools
         )
-
-    def _holds_image_token(self, reply: Reply) -> bool:
-        """In a later prompt, it would stand for an image that is not there."""
-        token = getattr(self.encoder.processor, "image_token", None)
-        return token is not None and str(token) in reply.message["content"] + reply.text
 
     def _after_begun_reply(
         self, opening: Opening, response: list[int], history: Messages, episode: Episode

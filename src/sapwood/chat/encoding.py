@@ -170,6 +170,11 @@ class Encoder:
         # A token is a byte or more, and few are added, so most prompts need no tokenising here.
         return size + 8 <= limit or len(self.prompt(conversation, example, text).ids) <= limit
 
+    def holds_image_token(self, text: str) -> bool:
+        """A model can sample that token. In a later prompt, it would stand for an image that is not there."""
+        token = getattr(self.processor, "image_token", None)
+        return token is not None and str(token) in text
+
     def tokens(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -201,7 +206,7 @@ class Encoder:
         """
         prefill = self.settings.prefill
         if isinstance(before, str):
-            answers = "".join(message["content"] for message in added[1:])
+            answers = "".join(text_of(message["content"]) for message in added[1:])
             return self.tokens_after(self.tokenizer.decode(sampled), answers + prefill)
         after = [*before, *added]
         if len(self._images(after, example)) != len(self._images(before, example)):

@@ -22,7 +22,8 @@ def check_tool_use(encoder: Encoder, conversation: Messages | None = None) -> di
     if hidden := _hidden_tools(encoder, conversation):
         problem = (
             f"The chat template never shows the tools, so the model is not told of `{hidden[0]}`. Describe each tool, "
-            "and how to call it, in `data.system`, or name a template that does with `data.chat_template`."
+            "and how to call it, in a system message, such as `data.system`, or name a template that does with "
+            "`data.chat_template`."
         )
         # A model with this token has learned such calls, and may have learned these tools too.
         if "<tool_call>" not in added:

@@ -38,14 +38,21 @@ class AgentTask(Prompts):
         super().__init__(config, folder)
 
     def rehearse(self, learner: Learner) -> None:
+        """A server's context is held against each request, as there are no prompts to check before."""
         prepared = self._prepared(learner.policy)
         examples = prepared.train or prepared.held_out
         spread = examples[:: max(1, len(examples) // _REHEARSED_EXAMPLES)][:_REHEARSED_EXAMPLES]
         groups = self._try_out(learner, spread, n=1)
         problem = self.warnings.get("agent/failed") or self.warnings.get("agent/timed_out") or ""
-        has_rows, problems = zip(*all_gather((any(groups), problem)), strict=True)
+        has_reward = any(row["reward"] is not None for rows in groups for row in rows)
+        has_rows, has_rewards, problems = zip(*all_gather((any(groups), has_reward, problem)), strict=True)
         if not any(has_rows):
             raise ValueError(f"`agent.function` failed on all {len(spread)} examples of a trial. {max(problems)}")
+        if not (any(has_rewards) or self.scorer.functions or self.config.teacher.model is not None):
+            raise ValueError(
+                f"`agent.function` returned no reward for any of the {len(spread)} examples of a trial. Return a "
+                "finite number, or name a function in `reward.functions`."
+            )
 
     def close(self) -> None:
         with self._servers:
