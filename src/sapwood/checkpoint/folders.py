@@ -63,6 +63,7 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
         staging.mkdir(parents=True)
         write(staging)
         names = _files(staging)
+        _give_ordinary_permissions(staging, names)
         if folder.exists():
             _merge(staging, folder, names)
         else:
@@ -74,6 +75,14 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
         raise OSError(f"Could not export to {folder}: {error}.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _give_ordinary_permissions(new_folder: Path, names: set[str]) -> None:
+    """safetensors lets only the owner read. The folder shows what the umask allows, which cannot be read unchanged."""
+    ordinary = new_folder.stat().st_mode & 0o666
+    for path in (new_folder / name for name in names):
+        if path.stat().st_mode & 0o666 != ordinary:  # some mounts give all files one mode, and refuse to change it
+            path.chmod(ordinary)
 
 
 def _files(folder: Path) -> set[str]:

@@ -5,8 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+_SAVED_PREFIX = "base_model.model."
 
 
 def import_peft() -> Any:
@@ -61,19 +65,70 @@ def low_rank_parts(layer: Any) -> tuple[Any, list[tuple[nn.Linear, nn.Linear, fl
     return layer.base_layer, [(layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in names]
 
 
-def save_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
-    """Writes what `peft.PeftModel.from_pretrained` reads. `weights` is the model's whole `state_dict`."""
-    peft = import_peft()
-    ((name, config),) = copy.deepcopy(model.peft_config).items()
+def adapter_weights(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What the base model lacks, by the names in peft's file. `weights` is the model's whole `state_dict`."""
+    ((name, config),) = model.peft_config.items()
     for key, weight in model.named_parameters():
         is_saved = name in key.split(".") or (key.endswith(".bias") and getattr(config, "bias", "none") != "none")
         if weight.requires_grad and not is_saved:
             raise ValueError(f"`{key}` learns but is no part of the adapter, so it would be lost. Pass `merge=True`.")
-    own = peft.get_peft_model_state_dict(model, weights, name, save_embedding_layers=False)
-    own = {f"base_model.model.{key}": x.contiguous().clone() for key, x in own.items()}
+    own = import_peft().get_peft_model_state_dict(model, weights, name, save_embedding_layers=False)
+    if _is_resized(model, config):
+        # The rows of added tokens are in no other file, and the adapter was trained on them even if they are frozen.
+        own |= {key: weights[key] for key in _vocabulary_weights(model) if f".{name}." not in key}
+    return {_SAVED_PREFIX + key: x for key, x in own.items()}
+
+
+def _is_resized(model: Any, adapter: Any) -> bool:
+    """Whether its vocabulary differs from that of the files that it was read from."""
+    if not adapter.base_model_name_or_path or not isinstance(getattr(model, "config", None), PreTrainedConfig):
+        return False
+    own = model.config.get_text_config()
+    try:
+        stored, _ = PreTrainedConfig.get_config_dict(
+            adapter.base_model_name_or_path, revision=_base_revision(model, adapter), local_files_only=True
+        )
+    except OSError:
+        return True  # nothing says that the base has these rows
+    size = (stored.get("text_config") or stored).get("vocab_size") or type(own)().vocab_size
+    return size != own.vocab_size
+
+
+def _base_revision(model: Any, adapter: Any) -> str | None:
+    """For a base from the hub, the commit that was trained on: its main branch may move."""
+    return adapter.revision or getattr(model.config, "_commit_hash", None)
+
+
+def _vocabulary_weights(model: Any) -> list[str]:
+    """The names of the weights of the embedding and the head, and of whatever peft has put in them."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    return [name for name in names if name.startswith(prefixes)]
+
+
+def load_adapter(base_model: Any, name: str, revision: str | None, weights_file: str) -> Any:
+    """`base_model` with a saved adapter, and with the vocabulary that this was trained with."""
+    table = base_model.get_input_embeddings()
+    prefix = next(f"{_SAVED_PREFIX}{key}." for key, module in base_model.named_modules() if module is table)
+    with safe_open(weights_file, "pt") as stored:
+        keys = stored.keys()
+        tables = [key for key in keys if key.startswith(prefix) and key.endswith(".weight")]
+        rows = [stored.get_slice(key).get_shape()[0] for key in tables]
+    if rows and rows[0] != len(table.weight):
+        base_model.resize_token_embeddings(rows[0], mean_resizing=False)
+    return import_peft().PeftModel.from_pretrained(base_model, name, is_trainable=True, revision=revision)
+
+
+def save_adapter(model: Any, own: dict[str, Tensor], folder: Path) -> None:
+    """Writes what `peft.PeftModel.from_pretrained` reads. `own` is what `adapter_weights` gives."""
+    peft = import_peft()
+    (config,) = copy.deepcopy(model.peft_config).values()
+    own = {key: x.contiguous().clone() for key, x in own.items()}
     save_file(own, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
     base = config.base_model_name_or_path
     config.base_model_name_or_path = str(Path(base).resolve()) if base and Path(base).is_dir() else base
+    config.revision = _base_revision(model, config)
     config.task_type = config.task_type or (None if hasattr(model.config, "vision_config") else "CAUSAL_LM")
     config.inference_mode = True
     origin = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}

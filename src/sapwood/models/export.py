@@ -4,33 +4,76 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from sapwood.models.adapters import has_adapter, merged, save_adapter
+from sapwood.models.adapters import adapter_weights, has_adapter, merged, save_adapter
+from sapwood.models.precision import DTYPES
 from sapwood.models.quantisation import require_unquantised
 
 
-def export_model(model: Any, weights: dict[str, Tensor], folder: Path, merge: bool) -> None:
+def export_dtype(given: str | torch.dtype | None) -> torch.dtype | None:
+    if given is None or given in DTYPES.values():
+        return given  # type: ignore[return-value]
+    if given not in DTYPES:
+        raise ValueError(f"An export's `dtype` cannot be {given!r:.60}. Choose from: {', '.join(DTYPES)}.")
+    return DTYPES[str(given)]
+
+
+def export_model(
+    model: Any, weights: dict[str, Tensor], folder: Path, merge: bool, dtype: torch.dtype | None = None
+) -> None:
     """`weights` is the model's whole `state_dict`. With an adapter it writes that alone, unless it is to `merge`."""
     if merge:
         require_unquantised(model, "take an adapter into its weights", "Export the adapter alone.")
-    if not has_adapter(model):
-        model.save_pretrained(folder, state_dict=weights)
-        if model.dtype.itemsize < 4 and any(weight.requires_grad for weight in model.parameters()):
-            _declare_fp32(model.config, folder)
-    elif merge:
-        merged(model, weights).save_pretrained(folder)
-    else:
-        save_adapter(model, weights, folder)
+    if has_adapter(model) and not merge:
+        export_adapter(model, weights, folder, dtype)
         if (settings := getattr(model, "generation_config", None)) is not None:
             # Training may have taught it an end token that the base model lacks.
             settings.to_json_file(folder / "generation_config.json")
+        return
+    if has_adapter(model):
+        model = merged(model, weights)  # first, so that the sum is rounded once
+        weights = model.state_dict()
+    elif dtype is not None:
+        require_unquantised(model, "be exported in another `dtype`", "Leave that out.")
+    model.save_pretrained(folder, state_dict=cast(model, weights, dtype))
+    if dtype is not None:
+        _declare(model.config, dtype, folder)
+    elif model.dtype.itemsize < 4 and any(weight.requires_grad for weight in model.parameters()):
+        # transformers goes by the first weight. If that is frozen, it would load what was learned rounded.
+        _declare(model.config, torch.float32, folder)
 
 
-def _declare_fp32(config: Any, folder: Path) -> None:
-    """transformers goes by the first weight. If that is frozen, it would load what was learned rounded."""
+def export_adapter(model: Any, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype | None) -> None:
+    save_adapter(model, cast(model, adapter_weights(model, weights), dtype), folder)
+
+
+def cast(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """The weights in `dtype`, but for those that the model says must stay in fp32. Tied ones stay tied."""
+    if dtype is None:
+        return weights
+    wide_names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    if dtype == torch.float16:
+        wide_names += getattr(model, "_keep_in_fp32_modules", None) or ()
+    copies: dict[Any, Tensor] = {}
+
+    def copy_of(name: str, weight: Tensor) -> Tensor:
+        if not weight.is_floating_point() or any(part in name for part in wide_names):
+            return weight
+        place = (weight.data_ptr(), weight.shape, weight.stride())
+        if place not in copies:
+            copies[place] = weight.to("cpu", dtype)
+            if dtype == torch.float16 and copies[place].isinf().sum() > weight.isinf().sum().cpu():
+                raise ValueError(f"`{name}` has values that are too large for fp16. Export it in bf16 or fp32.")
+        return copies[place]
+
+    return {name: copy_of(name, weight) for name, weight in weights.items()}
+
+
+def _declare(config: Any, dtype: torch.dtype, folder: Path) -> None:
     config = copy.deepcopy(config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
-            part.dtype = "float32"
+            part.dtype = str(dtype).removeprefix("torch.")
     config.save_pretrained(folder)

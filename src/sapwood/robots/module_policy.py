@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from sapwood.errors import RowError
 from sapwood.kernels.head import Head
 from sapwood.kernels.upload import upload
-from sapwood.models.adapters import has_adapter, merged, save_adapter
+from sapwood.models.adapters import has_adapter, merged
+from sapwood.models.export import cast, export_adapter, export_model
 from sapwood.models.features import Features
 from sapwood.models.prefix import Prefix
 from sapwood.plan import Pass, plan_passes
@@ -159,17 +161,22 @@ class ModulePolicy(Policy):
             )
         return logits
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
         model, own = self.model, weights_under("model.", weights)
         self.actions.save(folder)
         if merge and has_adapter(model):
             model = merged(model, own)
             own = model.state_dict()
         if has_adapter(model):
-            save_adapter(model, own, folder)
+            export_adapter(model, own, folder, dtype)
+        elif isinstance(model, PreTrainedModel):
+            export_model(model, own, folder, merge=False, dtype=dtype)
         elif hasattr(model, "save_pretrained"):
-            model.save_pretrained(folder, state_dict=own)
+            model.save_pretrained(folder, state_dict=cast(model, own, dtype))
         else:
+            own = cast(model, own, dtype)
             save_file({name: x.contiguous().clone() for name, x in own.items()}, folder / WEIGHTS_FILE)
 
 

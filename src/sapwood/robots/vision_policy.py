@@ -50,7 +50,9 @@ class VisionPolicy(LanguagePolicy):
     def end_tokens(self) -> list[int]:
         return []  # an action has a fixed number of tokens
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
         super().export(folder, weights, merge)
         self.actions.save(folder)
 
@@ -192,8 +194,10 @@ class ChunkPolicy(VisionPolicy):
     def _with_blank_responses(self, prompts: Rollouts, length: int) -> Rollouts:
         return prompts.with_columns(response=[[self._blank] * length] * len(prompts))
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
-        super().export(folder, weights, merge)
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        super().export(folder, weights, merge, dtype)
         if self.state_projection is not None:
             save_file(weights_under("state_projection.", weights), folder / STATE_FILE)
 

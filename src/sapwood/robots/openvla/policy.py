@@ -1,11 +1,13 @@
 """OpenVLA and OpenVLA-OFT as policies. Rows are the original's: their prompts have no placeholders for patches."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -47,8 +49,10 @@ class OpenVLAPolicy(VisionPolicy):
     def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
         return super().hold(work, self.laid_out(batch), prefix)
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
-        _export(self, folder, weights, merge)
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        _export(self, folder, weights, merge, dtype)
 
 
 class OFTPolicy(ChunkPolicy):
@@ -71,8 +75,10 @@ class OFTPolicy(ChunkPolicy):
         check_pixels(batch)
         super()._check_inputs(batch)
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
-        _export(self, folder, weights, merge)
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        _export(self, folder, weights, merge, dtype)
 
 
 def with_placeholders(model: OpenVLA, batch: Rollouts) -> Rollouts:
@@ -96,8 +102,10 @@ def with_placeholders(model: OpenVLA, batch: Rollouts) -> Rollouts:
     return laid
 
 
-def _export(policy: VisionPolicy, folder: Path, weights: dict[str, Tensor], merge: bool) -> None:
-    export_model(policy.model, weights_under("model.", weights), folder, merge)
+def _export(
+    policy: VisionPolicy, folder: Path, weights: dict[str, Tensor], merge: bool, dtype: torch.dtype | None
+) -> None:
+    export_model(policy.model, weights_under("model.", weights), folder, merge, dtype)
     policy.actions.save(folder)
     if policy.value_head is not None:
         save_file(weights_under("value_head.", weights), folder / VALUE_HEAD_FILE)
@@ -105,7 +113,17 @@ def _export(policy: VisionPolicy, folder: Path, weights: dict[str, Tensor], merg
         return  # its base has all the rest
     # The checkpoint's own files replace what this version of transformers wrote, which the original cannot read.
     files = dict(policy.model.companions)
+    if dtype is not None:
+        files["config.json"] = _declaring(files["config.json"], dtype)
     if policy.actions.state_dim is not None:
         files |= state_projector_file(read_state_projector(folder))  # as it was saved, with any adapter merged in
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
+
+
+def _declaring(config: bytes, dtype: torch.dtype) -> bytes:
+    """The original's config.json, with `dtype` under the name that its version of transformers reads."""
+    settings = json.loads(config)
+    for part in (settings, settings.get("text_config") or {}):
+        part["torch_dtype"] = str(dtype).removeprefix("torch.")
+    return json.dumps(settings, indent=2).encode()
