@@ -1,4 +1,4 @@
-"""What cutting into pieces costs and saves, on a random Llama: `python benchmarks/long_rows.py`.
+"""What cutting into pieces costs and saves, on a random Llama and Qwen3.5: `python benchmarks/long_rows.py`.
 
 Memory is the peak of the bytes in live tensors during one `forward_backward`, beyond weights and gradients.
 """
@@ -10,12 +10,13 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import sapwood as sw
 
 PASS, VOCABULARY = 512, 1024
 SHAPE = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 1}
+DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 RANDOM = np.random.default_rng(0)
 
 
@@ -67,19 +68,25 @@ def measure(policy, rows, max_tokens):
     return metrics["tokens/computed"], min(seconds), memory.peak / 1e6
 
 
-def main():
+def random_policy(family, **settings):
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=4, **SHAPE))
-    policy = sw.load_policy(model, precision="fp32", device="cpu")
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, num_hidden_layers=4, head_dim=64, **SHAPE, **settings)
+    return sw.load_policy(AutoModelForCausalLM.from_config(config), precision="fp32", device="cpu")
+
+
+def main():
+    llama, hybrid = random_policy("llama"), random_policy("qwen3_5_text", **DELTA)
+    long_row = [{"prompt": tokens(64), "response": tokens(12 * PASS - 63)}]
     batches = {
-        "One row of 12 passes": [{"prompt": tokens(64), "response": tokens(12 * PASS - 63)}],
-        "40 turns with a rewritten history": list(conversation(40)),
-        "64 short replies to a prompt of 400": replies(400),
-        "64 short replies to a prompt of 520": replies(520),
+        "One row of 12 passes": (llama, long_row),
+        "The same row in Qwen3.5": (hybrid, long_row),
+        "40 turns with a rewritten history": (llama, list(conversation(40))),
+        "64 short replies to a prompt of 400": (llama, replies(400)),
+        "64 short replies to a prompt of 520": (llama, replies(520)),
     }
     print("| Batch | Tokens in the tree | Tokens computed | Seconds whole | In passes | MB whole | In passes |")
     print("|---|---|---|---|---|---|---|")
-    for name, rows in batches.items():
+    for name, (policy, rows) in batches.items():
         (tree, *whole), (computed, *cut) = (measure(policy, rows, max_tokens) for max_tokens in (10**6, PASS))
         figures = f"{whole[0]:.2f} | {cut[0]:.2f} | {whole[1]:.0f} | {cut[1]:.0f}"
         print(f"| {name} | {tree:,.0f} | {computed:,.0f} | {figures} |", flush=True)

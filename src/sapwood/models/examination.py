@@ -81,8 +81,7 @@ def _examine(model: Any, media: MediaReader, comparisons: Comparisons, sharing: 
     may_pad = takes_padding(model) and not isinstance(obstacle, OwnMask)
     if obstacle is not None and may_pad and traits.side_by_side:
         traits = replace(traits, pads=_try(comparisons, traits, comparisons.unequal_rows) is None)
-    samples_as_tree = obstacle is None and traits.holds and not traits.recurrent and (media.shares or not media.tokens)
-    if samples_as_tree:
+    if traits.samples_from_pages and (media.shares or not media.tokens):
         return traits
     return _find_cache(comparisons, traits, may_pad)
 

@@ -51,3 +51,8 @@ class Traits:
     pads: bool = False  # whether such rows may differ in length, with padding after the shorter ones
     cache: Literal["padded", "equal", "none"] = "none"  # the prompts that the model's own cache decodes together
     mixture: Mixture = NO_MIXTURE
+
+    @property
+    def samples_from_pages(self) -> bool:
+        """Whether the sampler can keep all that a row's next token needs, in place of the model's own cache."""
+        return self.obstacle is None and self.holds and (not self.recurrent or self.state_numbers > 0)

@@ -51,7 +51,7 @@ class Engine:
         traits = policy.traits
         if traits is None or policy.samples_itself:
             return False
-        return policy.layout != "rows" and traits.holds and (not traits.recurrent or traits.state_numbers > 0)
+        return policy.layout != "rows" and traits.samples_from_pages
 
     @property
     def cached_bytes(self) -> int:
