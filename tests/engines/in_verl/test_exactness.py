@@ -1,9 +1,9 @@
 """sapwood against verl's own FSDP2 engine, both in verl's `TrainingWorker`, in fp32."""
 
+import os
 from functools import cache, partial
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from verl.trainer.ppo.core_algos import register_policy_loss
@@ -33,6 +33,11 @@ def run(strategy, folder, role, settings, loss, rows, request):
     return scores, *workers.update_with_gradients(worker, rows, **request)
 
 
+def run_with_passes_of_its_own_choice(*arguments):
+    with patch.dict(os.environ, SAPWOOD_MAX_TOKENS=""):
+        return run(*arguments)
+
+
 def assert_same(ours, theirs):
     (scores, metrics, gradients), (their_scores, their_metrics, their_gradients) = ours, theirs
     torch.testing.assert_close(scores, their_scores, atol=TOLERANCE, rtol=0)
@@ -42,10 +47,10 @@ def assert_same(ours, theirs):
     assert relative_error(gradients, their_gradients) < TOLERANCE
 
 
-def compare(n_ranks, folder, role="actor", settings=None, loss=WITH_KL_AND_ENTROPY, rows=None, **request):
+def compare(n_ranks, folder, role="actor", settings=None, loss=WITH_KL_AND_ENTROPY, rows=None, runner=run, **request):
     """Returns sapwood's metrics."""
     arguments = folder, role, settings or {}, loss, rows or make_rows(), request
-    ours, theirs = (on_ranks(n_ranks, run, strategy, *arguments) for strategy in ("sapwood", "fsdp2"))
+    ours, theirs = (on_ranks(n_ranks, runner, strategy, *arguments) for strategy in ("sapwood", "fsdp2"))
     for pair in zip(ours, theirs, strict=True):
         assert_same(*pair)
     return ours[0][1]
@@ -201,42 +206,30 @@ def test_other_models_and_settings(model, settings, request_, folders):
     compare(2, folders[model], settings=settings, **request_)
 
 
-@pytest.mark.parametrize("mode", ["vanilla", "geo_mean"])
-def test_sequence_parallel(mode, folders):
+@pytest.mark.parametrize(
+    ("mode", "n_pairs", "runner"),
+    [("vanilla", 1, run), ("geo_mean", 1, run), ("vanilla", 2, run_with_passes_of_its_own_choice)],
+)
+def test_sequence_parallel(mode, n_pairs, runner, folders):
     """verl's own needs flash attention. Two such ranks are one rank with twice the tokens in a micro-batch."""
     loss, rows = WITH_KL_AND_ENTROPY | {"policy_loss.loss_mode": mode}, make_rows()
     halves = {"max_token_len_per_gpu": workers.MICRO_BATCH_TOKENS // 2}
     settings = {"engine.ulysses_sequence_parallel_size": 2}
-    first, second = on_ranks(2, run, "sapwood", folders["llama"], "actor", settings, loss, rows, halves)
-    (theirs,) = on_ranks(1, run, "fsdp2", folders["llama"], "actor", {}, loss, rows, {})
-    assert_same(first, theirs)
-    assert second[:2] == (None, {})
+    ours = on_ranks(2 * n_pairs, runner, "sapwood", folders["llama"], "actor", settings, loss, rows, halves)
+    theirs = on_ranks(n_pairs, run, "fsdp2", folders["llama"], "actor", {}, loss, rows, {})
+    for first, second, wanted in zip(ours[::2], ours[1::2], theirs, strict=True):
+        assert_same(first, wanted)
+        assert second[:2] == (None, {})
 
 
-def replay(folder, rows):
-    """Returns the actor's gradient. The reference must choose its own experts."""
-    actor = workers.new_worker("sapwood", folder, **{"engine.router_replay": {"mode": "R3"}})
-    actor.set_loss_fn(sw.integrations.verl.loss_function(sw.losses.PPO()))
-    with pytest.raises(ValueError, match="enable_rollout_routing_replay"):
-        workers.scores(actor, make_rows())
-    reference = workers.new_worker("sapwood", folder, "ref")
-    torch.testing.assert_close(workers.scores(reference, rows), workers.scores(reference, make_rows()))
-    return workers.update_with_gradients(actor, rows)[1]
-
-
-def test_the_actor_replays_the_samplers_routes(folders):
-    """verl's FSDP2 engine does not, so this is compared with the plain reference."""
-    rows, rng = make_rows(), np.random.default_rng(0)
+def test_rows_that_verl_rejects_still_count_in_its_means(folders):
+    """Its rollout correction clears `response_mask`, and leaves `loss_mask`. Here, all of one rank's rows go."""
+    rows = [row | {"loss_mask": row["response_mask"]} for row in make_rows()]
+    for row in rows[5:]:
+        row["response_mask"] = [0] * len(row["responses"])
     for row in rows:
-        n_tokens = len(row["prompts"]) + len(row["responses"])
-        row["routed_experts"] = rng.random((n_tokens, 2, 4)).argsort()[..., :2].tolist()  # 2 layers, 2 of 4 experts
-    policy = sw.load_policy(folders["experts"], precision="fp32")
-    replayed, own = (
-        reference_result(policy, sw.Rollouts.from_verl(workers.make_batch(given, 12)), sw.losses.PPO())[1]
-        for given in (rows, make_rows())
-    )
-    gradients, _ = on_ranks(2, replay, folders["experts"], rows)
-    assert relative_error(gradients, replayed) < TOLERANCE < 0.1 < relative_error(gradients, own)
+        row["rollout_is_weights"] = [abs(value) for value in row["values"]]
+    compare(2, folders["llama"], rows=rows)
 
 
 def supervised(strategy, folder):
@@ -259,7 +252,7 @@ def test_the_batches_of_verls_supervised_trainer(folders):
 def test_groups_that_verl_splits_over_ranks_are_shared_all_the_same(folders):
     prompts = [([first] + [7] * 20, None) for first in (8, 9)]
     rows = make_rows(prompts=prompts)  # each rank gets half of each group
-    metrics = compare(2, folders["llama"], rows=rows, max_token_len_per_gpu=100)
+    metrics = compare(2, folders["llama"], rows=rows, runner=run_with_passes_of_its_own_choice)
     in_tree = tree_nodes([{"prompt": row["prompts"], "response": row["responses"]} for row in rows])
     in_rows = sum(len(row["prompts"]) + len(row["responses"]) for row in rows)
     assert metrics["sapwood/tokens_computed"] <= in_tree

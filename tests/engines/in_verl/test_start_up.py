@@ -46,6 +46,7 @@ REFUSED = {
     "model.lora.rank": 8,
     "model.lora.adapter_path": "adapter",
     "model.lora_adapter_path": "adapter",
+    "model.override_config.attention_dropout": 0.1,
     "engine.forward_prefetch": True,
     "engine.reshard_after_forward": False,
     "engine.pad_to_length": True,
@@ -107,8 +108,8 @@ def refuse_requests(folders, empty_folder):
         workers.update(worker, rows, distillation_use_topk=True)
     with pytest.raises(ValueError, match="delta_sharded"):
         worker.engine.prime_delta_snapshots()
-    with pytest.raises(ValueError, match="default_hdfs_dir"):
-        worker.save_checkpoint(str(empty_folder), "elsewhere")
+    with pytest.raises(ValueError, match="hdfs_path"):
+        worker.load_checkpoint(str(empty_folder), "elsewhere")
     with pytest.raises(ValueError, match="no checkpoint of sapwood's engine"):
         worker.load_checkpoint(str(empty_folder))
 

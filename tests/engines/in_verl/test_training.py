@@ -1,6 +1,7 @@
 """What verl does with an engine between updates: schedules, weights for vLLM, checkpoints."""
 
 import json
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -133,6 +134,22 @@ def save_the_model_alone_three_times(folder, root):
 def test_checkpoints_hold_what_verl_asks_for_and_old_ones_go(folders, tmp_path):
     on_ranks(2, save_the_model_alone_three_times, folders["llama"], tmp_path)
     assert sorted(path.parent.name for path in tmp_path.glob("*/actor")) == ["global_step_1", "global_step_2"]
+
+
+def save_and_upload(folder, root):
+    worker = workers.new_worker("sapwood", folder, **SCHEDULE)
+    workers.update(worker, make_rows())
+    worker.save_checkpoint(str(root / "local"), str(root / "remote" / "global_step_1" / "actor"))
+    fresh = workers.new_worker("sapwood", folder, **SCHEDULE)
+    fresh.load_checkpoint(str(root / "remote" / "global_step_1" / "actor"))
+    assert fresh.engine.lr_scheduler.last_epoch == 1
+    with patch("verl.utils.hdfs_io.copy", return_value=False), pytest.raises(OSError, match="default_hdfs_dir"):
+        worker.save_checkpoint(str(root / "kept"), str(root / "remote" / "global_step_2" / "actor"))
+    fresh.load_checkpoint(str(root / "kept"))
+
+
+def test_a_checkpoint_is_copied_to_the_remote_folder_and_outlives_a_failed_copy(folders, tmp_path):
+    on_ranks(2, save_and_upload, folders["llama"], tmp_path)
 
 
 def accumulate(strategy, folder):

@@ -113,7 +113,7 @@ def own_rows(worker, rows):
 def make_batch(rows, n_rows, padded=False, **settings):
     """Jagged, as verl's trainer makes it, or `padded` but for the model's inputs, as its older trainer does."""
     columns = {name: [torch.tensor(row[name]) for row in rows] for name in rows[0] if name != "media"}
-    columns["loss_mask"] = columns["response_mask"]
+    columns.setdefault("loss_mask", columns["response_mask"])
     inputs = {"input_ids": [torch.tensor(row["prompts"] + row["responses"]) for row in rows]}
     inputs["position_ids"] = [torch.arange(len(ids)) for ids in inputs["input_ids"]]
     jagged = inputs if padded else columns | inputs

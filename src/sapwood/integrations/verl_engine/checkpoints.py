@@ -1,8 +1,10 @@
 """Checkpoints in verl's folders: the learner's own under `sapwood/`, beside verl's `huggingface/`."""
 
+import posixpath
 from pathlib import Path
 from typing import Any
 
+from verl.utils import hdfs_io
 from verl.utils.checkpoint.checkpoint_manager import BaseCheckpointManager
 
 from sapwood import distributed
@@ -35,6 +37,14 @@ class Checkpoints(BaseCheckpointManager):
             if self.rank == 0:
                 self._describe_model(folder / "huggingface")
                 self.register_checkpoint(str(folder), keep)
+
+    def upload(self, folder: Path, remote: str) -> None:
+        """Copies a saved checkpoint to its place under `trainer.default_hdfs_dir`."""
+        with distributed.together():
+            if self.rank == 0:
+                hdfs_io.makedirs(posixpath.dirname(remote), exist_ok=True)
+                if not hdfs_io.copy(str(folder), remote, dirs_exist_ok=True):
+                    raise OSError(f"{folder} is saved, but could not be copied to {remote} (`default_hdfs_dir`).")
 
     def load(self, folder: Path) -> None:
         if not self.should_load_model:

@@ -1,7 +1,7 @@
 """verl's `BaseEngine`, on a sapwood learner: the actor, the reference or the critic."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,6 +33,7 @@ class Engine(BaseEngine):
         asked = engine_config.param_offload or engine_config.optimizer_offload or engine_config.forward_only
         self._rests_on_host = asked and not engine_config.offload_policy
         self._on_host: ExitStack | None = None  # it holds `learner.offloaded()` open
+        self._serves_as_reference = False
 
     def initialize(self) -> None:
         config, frozen = self.engine_config, self.engine_config.forward_only
@@ -125,7 +126,11 @@ class Engine(BaseEngine):
     def forward_backward_batch(
         self, data: Any, loss_function: LossFunction | None, forward_only: bool = False
     ) -> dict[str, Any]:
-        replays_routing = settings.replays_routing(self.model_config, self.engine_config, data)
+        # The routes in a batch are the actor's. A reference or a critic is another model, and chooses its own.
+        is_reference = self.engine_config.forward_only or self._serves_as_reference
+        replays_routing = self.model_config.model_type == "language_model" and not is_reference
+        if replays_routing:
+            settings.check_routes(self.engine_config, data)
         with self._on_device():
             work = Work(self.learner, self._ranks, data, loss_function, replays_routing)
             try:
@@ -147,9 +152,15 @@ class Engine(BaseEngine):
         self.lr_scheduler.step()
         return self.lr_scheduler.get_last_lr()[0]
 
-    def disable_adapter(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
         policy = self.learner.policy
-        return adapters.disabled(policy) if policy.has_adapter else nullcontext()
+        self._serves_as_reference = policy.has_adapter
+        try:
+            with adapters.disabled(policy) if policy.has_adapter else nullcontext():
+                yield
+        finally:
+            self._serves_as_reference = False
 
     # Weights for the sampler.
 
@@ -180,23 +191,20 @@ class Engine(BaseEngine):
     def save_checkpoint(
         self, local_path: str, hdfs_path: str | None = None, global_step: int = 0, max_ckpt_to_keep: int | None = None
     ) -> None:
-        _refuse_hdfs(hdfs_path)
         with self._on_device():
             self._checkpoints.save(Path(local_path), max_ckpt_to_keep)
+        if hdfs_path is not None:
+            self._checkpoints.upload(Path(local_path), hdfs_path)
 
     def load_checkpoint(
         self, local_path: str | None, hdfs_path: str | None = None, del_local_after_load: bool = True
     ) -> None:
         """`del_local_after_load` concerns only copies fetched from HDFS."""
-        _refuse_hdfs(hdfs_path)
+        if hdfs_path is not None:
+            raise ValueError("sapwood's engine cannot load from `hdfs_path`. Copy it to a folder that all nodes share.")
         if local_path is not None:
             with self._on_device():
                 self._checkpoints.load(Path(local_path))
-
-
-def _refuse_hdfs(path: str | None) -> None:
-    if path is not None:
-        raise ValueError("sapwood's engine cannot honour `default_hdfs_dir`. Use a folder that all nodes share.")
 
 
 def _scheduler(optimizer: Optimizer, config: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which of verl's settings and requests the engine honours. It refuses all others by name."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -51,15 +51,13 @@ def check_request(data: Any, loss_function: Any) -> None:
         raise ValueError("sapwood's engine cannot honour `freeze_vision_tower`. verl's FSDP engine ignores it too.")
 
 
-def replays_routing(model: Any, engine: Any, data: Any) -> bool:
-    """The routes in a batch are the actor's, which a reference or a critic does not share."""
-    is_actor = model.model_type == "language_model" and not engine.forward_only
-    if is_actor and engine.router_replay.get("mode") == "R3" and "routed_experts" not in data:
+def check_routes(engine: Any, data: Any) -> None:
+    """For a batch of the actor's."""
+    if engine.router_replay.get("mode") == "R3" and "routed_experts" not in data:
         raise ValueError(
             "`router_replay.mode` is R3, but the batch has no `routed_experts`. "
             "Set `actor_rollout_ref.rollout.enable_rollout_routing_replay=true`."
         )
-    return is_actor
 
 
 def fixed_max_tokens() -> int | None:
@@ -105,6 +103,17 @@ def _refused_of_model(model: Any) -> Iterator[str]:
         yield "`lora.adapter_path`: it is Megatron's. Set `lora_adapter_path`."
     if model.lora_adapter_path and not model.lora_rank:
         yield "`lora_adapter_path` without `lora_rank`: verl would start vLLM without LoRA. Give the adapter's rank."
+    for name in _dropouts(model.override_config, "override_config"):
+        yield f"`{name}`: sapwood has no dropout, as rows that share a token share its activations."
+
+
+def _dropouts(overrides: Mapping[str, Any], path: str) -> Iterator[str]:
+    """The keys that turn dropout on, as transformers' configurations name them."""
+    for key, value in overrides.items():
+        if isinstance(value, Mapping):
+            yield from _dropouts(value, f"{path}.{key}")
+        elif value and ("dropout" in key or key.endswith("pdrop")):
+            yield f"{path}.{key}"
 
 
 def _refused_of_engine(engine: Any, model: Any) -> Iterator[str]:

@@ -47,6 +47,7 @@ class Work:
         wants_entropy = tu.get(data, "calculate_entropy", False)
         self._outputs = ["values"] if self._is_critic else ["log_probs", "entropy"] if wants_entropy else ["log_probs"]
         self._wants_squares = not self._is_critic and bool(tu.get(data, "calculate_sum_pi_squared", False))
+        self._learners_metrics: dict[str, float] = {}
         self._micro_batches = None
         if ranks.leads and loss_function is not None:
             self._micro_batches = losses.MicroBatches(data, self._batch, ranks.group, learner.policy.device)
@@ -90,7 +91,7 @@ class Work:
     def _in_one_pass(self, loss_function: LossFunction) -> tuple[dict[str, Any], losses.ByRow]:
         luggage = Luggage(self._data)
         scores: dict[str, Any] = {}
-        self._learner.forward_backward_custom(
+        self._learners_metrics = self._learner.forward_backward_custom(
             luggage.added_to(self._batch) if self._ranks.leads else self._batch,
             partial(losses.loss_of_a_pass, loss_function, luggage, self._ranks.size),
             columns=luggage.columns,
@@ -112,13 +113,17 @@ class Work:
             for name in self._outputs
         }
         batch = self._batch.with_columns(**gradients)
-        self._learner.forward_backward_custom(batch, losses.linear_loss, columns=list(gradients), outputs=self._outputs)
+        self._learners_metrics = self._learner.forward_backward_custom(
+            batch, losses.linear_loss, columns=list(gradients), outputs=self._outputs
+        )
         return result, scores
 
     def _finished(self, result: dict[str, Any], scores: losses.ByRow, with_scores: bool) -> dict[str, Any]:
         if with_scores and self._ranks.leads:
             result["model_output"] = as_model_output(self._batch, scores, "cpu")
         computed = float(self._learner.tokens_by_rank.sum())
-        counts = {"sapwood/tokens_computed": computed, "sapwood/tokens_saved": self._tokens_in_rows - computed}
-        result["metrics"] |= Metric.from_dict(counts, aggregation="mean")  # every rank has the same counts
+        added = {"sapwood/tokens_computed": computed, "sapwood/tokens_saved": self._tokens_in_rows - computed}
+        if "experts/rerouted" in self._learners_metrics:
+            added["sapwood/experts_rerouted"] = self._learners_metrics["experts/rerouted"]
+        result["metrics"] |= Metric.from_dict(added, aggregation="mean")  # they are the same on every rank
         return result
