@@ -3,8 +3,8 @@
     python benchmarks/sampling.py --rows 1 8 32 128
 
 sapwood is timed as after an update, so it also prepares its weights and computes the prompt. So does transformers'
-`generate`. If `llama-batched-bench` is on PATH and the package `gguf` is installed, llama.cpp is timed too, on fp16
-weights. It draws no tokens and computes no log-probs, and its prompt is not timed.
+`generate`. If `llama-batched-bench` is on PATH and the package `gguf` is installed, llama.cpp is timed too, on
+weights as wide as sapwood's. It draws no tokens and computes no log-probs, and its prompt is not timed.
 """
 
 import argparse
@@ -58,7 +58,7 @@ def generate_seconds(model, rows, new):
     return seconds_of(partial(generate, max_new_tokens=new))
 
 
-def write_gguf(model, path):
+def write_gguf(model, path, dtype):
     """Fit only for timing: the rotary pairs are not put into llama.cpp's order."""
     import gguf
 
@@ -78,7 +78,7 @@ def write_gguf(model, path):
     writer.add_string("tokenizer.ggml.model", "none")
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        stored = weight.detach().to(torch.float16 if weight.ndim == 2 else torch.float32)
+        stored = weight.detach().to(dtype if weight.ndim == 2 else torch.float32)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored.numpy())
     for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
         write()
@@ -113,7 +113,8 @@ def main():
         if not options.no_peers:
             timers["generate"] = partial(generate_seconds, load_model(policy.compute_dtype or torch.float32))
         if not options.no_peers and shutil.which(LLAMA_BENCH):
-            write_gguf(policy.model, path := Path(folder) / "model.gguf")
+            path = Path(folder) / "model.gguf"
+            write_gguf(policy.model, path, torch.float32 if policy.precision == "fp32" else torch.float16)
             timers["llama.cpp"] = partial(llama_cpp_seconds, path)
         for rows in options.rows:
             speeds = {name: rows * options.new / timer(rows, options.new) for name, timer in timers.items()}

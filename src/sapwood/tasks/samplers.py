@@ -84,7 +84,7 @@ class RunSampler:
     def requests(self) -> Requests:
         """For one batch of episodes."""
         if self._concurrent is not None:
-            return ConcurrentRequests(self._concurrent.submit, lambda: self._policy_version)
+            return ConcurrentRequests(self._concurrent.submit, lambda: self._policy_version, self.context)
         sample = self._sample_in_turn if self._lags else self._announce_and_sample
         return BatchedRequests(sample, lambda: self._policy_version)
 
