@@ -32,6 +32,7 @@ from sapwood.learner.scores import PerToken, Scores
 from sapwood.learner.stepping import LossScale, clipped_step
 from sapwood.losses import Loss
 from sapwood.metrics import Sum, as_floats, merge_steps
+from sapwood.models.export import export_dtype
 from sapwood.models.weights import checkpoint_weights
 from sapwood.policies import Policy
 from sapwood.policies.fitting import state_bytes
@@ -281,16 +282,18 @@ class Learner:
             self._gradients.is_partial = False
         return state["extra"]
 
-    def export(self, folder: str | PathLike[str], merge: bool = False) -> None:
+    def export(self, folder: str | PathLike[str], merge: bool = False, dtype: str | torch.dtype | None = None) -> None:
         """Writes the model and its tokenizer as a folder that plain transformers or peft loads.
 
         - `folder`: Where to write. An earlier export there is replaced, and other files stay.
         - `merge`: Adds an adapter into the weights. Otherwise a model with an adapter gives the adapter alone.
+        - `dtype`: "bf16", "fp16", "fp32" or the same from torch. None leaves the weights as they are kept, which is
+          fp32 for those that learn or are merged.
         """
-        policy = self.policy
+        policy, cast_to = self.policy, export_dtype(dtype)
         with self._locked(), unsharded(policy, host=True), self._ranks.together():
             if self._ranks.rank == 0:
-                publish(_path(folder), lambda staging: policy.export(staging, policy.state_dict(), merge=merge))
+                publish(_path(folder), lambda staging: policy.export(staging, policy.state_dict(), merge, cast_to))
 
     def weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """The model's weights for an engine, as (the checkpoint's own name, a whole copy of the tensor).

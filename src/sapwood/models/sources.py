@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
-from sapwood.models.adapters import import_peft
+from sapwood.models.adapters import import_peft, load_adapter
 from sapwood.models.quantisation import forget_dequantisation, loading_options
 
 _ADAPTER_FILE = "adapter_config.json"
@@ -99,14 +99,13 @@ def with_adapter(base_model: Any, source: Source) -> Any:
     """The model of `source.base()`, with the adapter of `source` if that is one."""
     if source.base() is source:
         return base_model
-    if not source.file("adapter_model.safetensors"):
+    if not (weights_file := source.file("adapter_model.safetensors")):
         raise ValueError(f"The adapter in {source.name} has no adapter_model.safetensors, and pickles are not read.")
     if source.file("generation_config.json"):
         base_model.generation_config = transformers.GenerationConfig.from_pretrained(
             source.name, revision=source.revision
         )
-    peft = import_peft()
-    return peft.PeftModel.from_pretrained(base_model, source.name, is_trainable=True, revision=source.revision)
+    return load_adapter(base_model, source.name, source.revision, weights_file)
 
 
 def _model_class(auto_class: Any, config: Any, source: Source) -> Any:

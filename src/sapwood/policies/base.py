@@ -108,10 +108,13 @@ class Policy(nn.Module):
         """Computes a pass that has children, inside `running`. It has features if it also scores rows."""
         raise NotImplementedError
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
         """Writes a folder that `load_policy` reads. `weights` is this module's whole `state_dict`.
 
-        A model with an adapter gives that alone, unless it is to `merge` it into the weights.
+        A model with an adapter gives that alone, unless it is to `merge` it into the weights. They are cast to
+        `dtype`, if one is given.
         """
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -136,8 +137,10 @@ class LanguagePolicy(Policy):
     def end_tokens(self) -> list[int]:
         return end_tokens(self.model, self.tokenizer)
 
-    def export(self, folder: Path, weights: dict[str, Tensor], merge: bool = False) -> None:
-        export_model(self.model, weights_under("model.", weights), folder, merge)
+    def export(
+        self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        export_model(self.model, weights_under("model.", weights), folder, merge, dtype)
         for companion in (self.tokenizer, self.processor):
             if companion is not None:
                 companion.save_pretrained(folder)
