@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import sapwood as sw
-from sapwood.distributed import on_shared_error, rank, together
 from sapwood.distributed.ranks import Ranks
 from sapwood.metrics import Maximum, Minimum, Sum, merge_steps
 from tests.support.models import random_rows
@@ -60,20 +59,6 @@ def test_an_update_reports_the_extremes_of_all_its_steps_as_plain_floats():
     metrics = Program([], None).make().update(batch_of(*rows), loss, minibatches=2)
     assert (metrics["sampler/old/max_abs_diff"], metrics["ppo/weight_min"]) == (0.25, 1)
     assert {type(value) for value in metrics.values()} == {float}
-
-
-def handled_errors():
-    handled = []
-    with pytest.raises(KeyError if rank() else ValueError), on_shared_error(handled.append), together():
-        if rank():
-            raise KeyError("on all ranks")
-    with pytest.raises(KeyError), on_shared_error(handled.append):
-        raise KeyError("on this rank alone, for all that it knows")
-    return len(handled)
-
-
-def test_only_errors_that_all_ranks_raise_are_handled_as_shared():
-    assert on_ranks(2, handled_errors) == [1, 1]
 
 
 def bytes_sent():

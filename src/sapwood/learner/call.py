@@ -67,7 +67,10 @@ class Call:
         if not any(term.needs_scores and "expert_load" in term.needs for _, term in loss.terms):
             wanted.discard("expert_load")  # it may cost another pass
         scores = self.score(batch, wanted) if needs_scores(loss, batch, on_policy) else None
-        return Objective(loss, batch, scores=scores, on_policy=on_policy, skip_zero_advantage=self._skip_zero_advantage)
+        with self._executor.ranks.together():  # a term is the user's code, and may fail on one rank alone
+            return Objective(
+                loss, batch, scores=scores, on_policy=on_policy, skip_zero_advantage=self._skip_zero_advantage
+            )
 
     def forward_backward(self, objective: Objective, loss_scale: float) -> Report:
         """Adds the objective's gradient, times `loss_scale`."""
@@ -77,7 +80,8 @@ class Call:
             batch, wanted, loss=objective.value, loss_scale=loss_scale, whole_rows=objective.needs_whole_rows
         )
         outputs = self._run(request, objective.computed)
-        metrics, statistics = objective.report(outputs)
+        with self._executor.ranks.together():
+            metrics, statistics = objective.report(outputs)
         if "log_probs" in outputs and batch.has("rollout_log_probs").any():
             metrics |= sampler_metrics(batch, objective.computed, outputs["log_probs"])
         if "rerouted" in outputs:
@@ -104,7 +108,8 @@ class Call:
         reads_old = any("old_log_probs" in term.needs for _, term in loss.terms)
         if reads_old and needs_scores(loss, batch, on_policy=True):
             batch = self._with_old_log_probs(batch, batch.scored_counts > 0)  # `prepare` reads skipped rows too
-        computed = check_loss(loss, batch, on_policy=True, skip_zero_advantage=self._skip_zero_advantage)
+        with self._executor.ranks.together():
+            computed = check_loss(loss, batch, on_policy=True, skip_zero_advantage=self._skip_zero_advantage)
         return self._with_old_log_probs(batch, computed) if reads_old else batch
 
     def _with_old_log_probs(self, batch: Rollouts, rows: np.ndarray) -> Rollouts:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from sapwood.distributed.access import whole
+from sapwood.distributed.access import is_sharded, whole
+from sapwood.distributed.ranks import all_gather
 from sapwood.models.adapters import has_adapter, import_peft
 from sapwood.models.quantisation import require_unquantised
 from sapwood.models.swaps import locked
@@ -35,8 +36,11 @@ def checkpoint_weights(model: Any, dtype: torch.dtype | None, merge: bool = True
     require_unquantised(model, "give its weights to an engine", "Use the built-in sampler, or leave it unquantised.")
     with locked(model):
         parts = list(_parts(model))
+        has_shards = any(map(is_sharded, model.parameters()))
     # A checkpoint may fuse or split a layer's tensors, so they are converted together.
     for _, layer_parts in groupby(parts, key=lambda part: part.layer):
+        if has_shards:
+            all_gather(None)  # hears of a rank that failed on the last layer, and would not send its shards
         with locked(model), torch.no_grad():
             layer = {name: x for part in layer_parts for name, x in _copies(model, part, dtype, merge)}
             if isinstance(model, PreTrainedModel):

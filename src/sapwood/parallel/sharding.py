@@ -149,7 +149,7 @@ class Sharding:
             yield
             return
         wants_lockstep = not self._fits() if self.lockstep is None else self.lockstep
-        lockstep = bool(self.layers) and any(all_gather(wants_lockstep))
+        lockstep = any(all_gather(wants_lockstep)) and bool(self.layers)  # gathering also hears of a failed rank
         if lockstep and self.lockstep is None:
             self._warn_of_lockstep()
         with torch.no_grad(), together():
