@@ -18,7 +18,7 @@ class _Sampled(Section):
 
     temperature: NotNegative | None = None
     top_p: Annotated[Positive, Field(le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1), BeforeValidator(not_a_flag)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=1024), BeforeValidator(not_a_flag)] | None = None
     max_new_tokens: Count | None = None
 
 
@@ -67,7 +67,17 @@ class Eval(_Sampled):
         """The keys of `[sampling]` that the set `name` replaces, `n` among them."""
         keys = {"n", *_Sampled.model_fields}
         own = self.sets.get(name, EvalSet())
-        return self.model_dump(include=keys, exclude_none=True) | own.model_dump(include=keys, exclude_none=True)
+        given = self.model_dump(include=keys, exclude_none=True) | own.model_dump(include=keys, exclude_none=True)
+        return given | {"top_k": 0} if given.get("top_k") == -1 else given  # which is how vLLM writes none
+
+    def keys_for_sampling(self) -> list[str]:
+        """The dotted keys that are set, of those that only mean something where text is sampled."""
+        keys = [f"eval.{key}" for key in ("top_p", "top_k", "max_new_tokens") if getattr(self, key) is not None]
+        for name, own in self.sets.items():
+            keys += [
+                f"eval.sets.{name}.{key}" for key in own.model_dump(exclude={"split", "subset"}, exclude_none=True)
+            ]
+        return keys
 
 
 def _flag_or_name(value: Any) -> Any:

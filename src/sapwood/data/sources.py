@@ -24,7 +24,7 @@ def read_examples(
     Names are looked up in `project`, by default the working directory.
     """
     project = project or Project(Path())
-    if isinstance(source, list | tuple) and source and all(map(_names_a_file, source)):
+    if is_list_of_files(source):
         examples = []
         for file in source:
             examples += read_examples(file, key, split=split, subset=subset, project=project)
@@ -49,6 +49,10 @@ def read_examples(
         raise ValueError(f"{name}: cannot read {found}. Save it as one of {', '.join(READERS)}.")
     suffix = found.suffix.lower()
     return _examples(READERS[suffix](found), str(found), found.parent, from_arrow=suffix == ".parquet")
+
+
+def is_list_of_files(source: Any) -> bool:
+    return isinstance(source, list | tuple) and bool(source) and all(map(_names_a_file, source))
 
 
 def _examples(rows: Rows, name: str, folder: Path, from_arrow: bool) -> list[Example]:

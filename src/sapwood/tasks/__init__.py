@@ -1,5 +1,6 @@
 """Where the trainer's rollouts come from. Subclass `Task` to put anything else through the same loop."""
 
-from sapwood.tasks.base import Draw, Outcome, Task
+from sapwood.tasks.base import Draw, Task
+from sapwood.tasks.outcomes import Outcome, Sample
 
-__all__ = ["Draw", "Outcome", "Task"]
+__all__ = ["Draw", "Outcome", "Sample", "Task"]

@@ -51,7 +51,8 @@ class Task:
     #: Whether the policy being trained writes the rollouts.
     on_policy = True
     #: Those of `sampling.lag`, `sampling.top_k`, `sampling.top_p` and `agent.function` that the task acts on. A run
-    #: that sets any other of them is refused.
+    #: that sets any other of them is refused. `eval.sets` stands for reading that table, and `eval.sampling` for its
+    #: keys about sampling, with `eval.top_p`, `eval.top_k` and `eval.max_new_tokens`.
     honours: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, config: Config, folder: Path) -> None:
@@ -66,6 +67,15 @@ class Task:
         #: Amounts to log with the step in which they arise, by name. The trainer adds them up over the ranks.
         self.totals: defaultdict[str, float] = defaultdict(float)
         self._teacher: Learner | None = None
+        self._check_evaluation()
+
+    def _check_evaluation(self) -> None:
+        config = self.config
+        keys = {"eval.sampling": config.eval.keys_for_sampling(), "eval.sets": ["eval.sets"] * bool(config.eval.sets)}
+        for key in (key for kind, own in keys.items() if kind not in self.honours for key in own):
+            raise ValueError(f"The task `{type(self).__name__}` does not act on `{key}`. Leave it out.")
+        if config.checkpoint.best and not config.eval.every:
+            raise ValueError("`checkpoint.best` chooses among the evaluations of a run, so it needs `eval.every`.")
 
     @property
     def teacher(self) -> Learner | None:

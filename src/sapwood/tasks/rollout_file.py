@@ -10,7 +10,7 @@ import numpy as np
 from sapwood.config import Config
 from sapwood.config.project import Project
 from sapwood.data.examples import Example
-from sapwood.data.splits import read_held_out
+from sapwood.data.held_out import HeldOut, read_held_out
 from sapwood.learner import Learner
 from sapwood.policies import Policy
 from sapwood.rollouts import Rollouts
@@ -64,8 +64,8 @@ class EvaluatedRolloutFile(RolloutFile, Prompts):
 
     honours = Prompts.honours - {"sampling.lag"}
 
-    def read(self) -> tuple[list[Example], list[Example]]:
-        return [], read_held_out(self.config.data, self.config.project)
+    def read(self) -> tuple[list[Example], list[HeldOut]]:
+        return [], read_held_out(self.config.data, self.config.eval, self.config.project)
 
 
 def _read(source: Any, project: Project) -> tuple[str, Rollouts]:

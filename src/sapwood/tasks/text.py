@@ -1,14 +1,18 @@
 """What the tasks that read a user's text share: the tokenizer, and leaving out what is too long."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sapwood.chat.encoding import Encoder
 from sapwood.data.examples import Example, digest
+from sapwood.data.held_out import HeldOut, by_set, key_of, within_limit
+from sapwood.errors import suggest
 from sapwood.policies import Policy
 from sapwood.tasks.base import Task
+
+E = TypeVar("E", bound=Example)
 
 #: Held-out examples that go through the model together.
 EVAL_CHUNK = 256
@@ -46,9 +50,27 @@ class TextTask(Task):
         content = digest([example.values for example in examples])
         self.identity[f"the content of {key}"] = f"{len(examples)} rows, digest {content}"
 
-    def drop_too_long(
-        self, examples: list[Example], fits: Callable[[Example], bool], limit: int, key: str
-    ) -> list[Example]:
+    def to_evaluate(self, held_out: Sequence[HeldOut]) -> list[HeldOut]:
+        """Those that `eval.limit` leaves, which a warning counts. It refuses settings that name no set."""
+        config, whole = self.config, by_set(held_out)
+        named = dict.fromkeys(config.eval.sets, "eval.sets")
+        if isinstance(config.checkpoint.best, str):
+            named[config.checkpoint.best] = "checkpoint.best"
+        for name in (name for name in named if name not in whole):
+            raise ValueError(f"`{named[name]}`: there is no held-out set `{name}`. {suggest(name, whole)}")
+        kept = within_limit(held_out, config.eval)
+        if config.checkpoint.best and not kept:
+            raise ValueError("`checkpoint.best` needs something held out. Set `data.eval` or `eval.share`.")
+        if 0 < len(kept) < len(held_out):
+            counts = [f"{len(own):,} of {len(whole[name]):,} in `{key_of(name)}`" for name, own in by_set(kept).items()]
+            which = "the first" if config.eval.takes_first_rows else "the same random draw each time:"
+            self.warnings["eval-limit"] = (
+                f"`eval.limit` is {config.eval.limit:,}, so evaluations take {which} {', '.join(counts)}. "
+                f"To evaluate on all, set it to {len(held_out)}."
+            )
+        return kept
+
+    def drop_too_long(self, examples: list[E], fits: Callable[[Example], bool], limit: int, key: str) -> list[E]:
         """The examples that are not too long. The others are counted in a warning, and never cut."""
         verdicts = [fits(example) for example in examples]
         if not all(verdicts):

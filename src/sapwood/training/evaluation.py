@@ -11,6 +11,7 @@ from transformers import set_seed
 from sapwood.config import Config
 from sapwood.config.evaluation import ONLY_SET
 from sapwood.distributed import all_gather, rank
+from sapwood.errors import suggest
 from sapwood.learner import Learner
 from sapwood.runs.folder import Folder
 from sapwood.runs.intervals import format_interval
@@ -70,6 +71,8 @@ class Evaluations:
             return None
         figures = summarise(measured.outcomes, config.eval.pass_threshold)
         sets = grouped(measured.outcomes, lambda outcome: outcome.set)
+        if isinstance(name := config.checkpoint.best, str) and name not in sets:
+            raise ValueError(f"`checkpoint.best`: there is no held-out set `{name}`. {suggest(name, sets)}")
         line = {"step": step, **figures, "samples": _shown(sets, config.log.samples), "seconds": measured.seconds}
         if save is not None and step > 0 and self._is_best(figures):
             save()  # first, so that the log never names a checkpoint that a kill has kept from being written

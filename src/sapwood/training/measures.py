@@ -1,11 +1,10 @@
-"""What is logged about rollouts and evaluations. Every number is over all ranks."""
+"""What is logged about rollouts. Every number is over all ranks."""
 
 import itertools
 import math
 import random
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -16,8 +15,6 @@ from sapwood.advantages.episodes import Episodes
 from sapwood.advantages.union import over_ranks
 from sapwood.distributed import all_gather
 from sapwood.rollouts import Rollouts
-from sapwood.runs.intervals import interval
-from sapwood.tasks import Outcome
 
 
 @over_ranks
@@ -94,16 +91,6 @@ def count_tokens(batch: Rollouts) -> int:
     return sum(all_gather(prompt_tokens + int(batch.lengths.sum())))
 
 
-def samples(batch: Rollouts, count: int) -> list[dict[str, Any]]:
-    """A few of this rank's rows, spread over its groups."""
-    rows = np.flatnonzero(batch.has("response_text"))
-    rows = rows[np.linspace(0, len(rows), min(count, len(rows)), endpoint=False, dtype=int)]
-    prompts = batch.column("prompt_text", "")
-    responses = batch.column("response_text")
-    rewards = batch.column("reward")
-    return [{"prompt": prompts[row], "response": responses[row], "reward": rewards[row]} for row in rows]
-
-
 def costs(metrics: dict[str, Any], row_tokens: int, times: Sequence[float], device: torch.device) -> dict[str, float]:
     """`times` holds when the step began, and when each of its phases ended."""
     collect, prepare, update = (max(end - start, 1e-9) for start, end in itertools.pairwise(times))
@@ -129,19 +116,3 @@ def _peak_memory_gib(device: torch.device) -> float:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return max(all_gather(peak)) / 2**30
-
-
-def summarise(own: Sequence[Outcome], shown: int) -> dict[str, Any] | None:
-    """An evaluation's mean and interval, overall and by category, with a few of its items. None if it has none."""
-    outcomes = [outcome for part in all_gather(own) for outcome in part]
-    if not outcomes:
-        return None
-    summary = interval([outcome.reward for outcome in outcomes])
-    by_category: dict[str, list[float | None]] = {}
-    for outcome in outcomes:
-        if outcome.category is not None:
-            by_category.setdefault(outcome.category, []).append(outcome.reward)
-    if by_category:
-        summary["categories"] = {name: interval(by_category[name]) for name in sorted(by_category)}
-    summary["samples"] = [asdict(outcome) for outcome in outcomes[:shown] if outcome.response or outcome.prompt]
-    return summary

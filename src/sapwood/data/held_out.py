@@ -1,0 +1,78 @@
+"""The held-out sets: their names, and which of their examples a limit leaves."""
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.evaluation import ONLY_SET, Eval, EvalSet
+from sapwood.config.project import Project
+from sapwood.config.schema import Data
+from sapwood.data.examples import Example
+from sapwood.data.sources import is_list_of_files, read_examples
+
+
+@dataclass(frozen=True)
+class HeldOut(Example):
+    """An example of the held-out set that is named `set`."""
+
+    set: str = ONLY_SET
+
+
+def in_set(examples: Iterable[Example], name: str = ONLY_SET) -> list[HeldOut]:
+    return [HeldOut(**vars(example), set=name) for example in examples]
+
+
+def by_set(examples: Iterable[HeldOut]) -> dict[str, list[HeldOut]]:
+    sets: dict[str, list[HeldOut]] = {}
+    for example in examples:
+        sets.setdefault(example.set, []).append(example)
+    return sets
+
+
+def key_of(name: str) -> str:
+    """What messages call a set."""
+    return "data.eval" if name == ONLY_SET else f"data.eval.{name}"
+
+
+def read_held_out(data: Data, evaluation: Eval, project: Project | None = None) -> list[HeldOut]:
+    """All of `data.eval`, set after set."""
+    examples = []
+    for name, source in _sources(data, evaluation).items():
+        own = evaluation.sets.get(name, EvalSet())
+        split = own.split or data.eval_split
+        subset = data.subset if own.subset is None else own.subset or None  # "" stands for none
+        examples += in_set(read_examples(source, key_of(name), split=split, subset=subset, project=project), name)
+    return examples
+
+
+def _sources(data: Data, evaluation: Eval) -> Mapping[str, Any]:
+    given = data.eval
+    if is_list_of_files(given) and not evaluation.takes_first_rows:
+        stems = [Path(str(file).replace("\\", "/")).stem for file in given]
+        names = stems if len(set(stems)) == len(stems) else [str(file) for file in given]
+        if len(set(names)) < len(names):
+            raise ValueError("`data.eval` lists a file twice. For more samples of each prompt, set `eval.n`.")
+        return dict(zip(names, given, strict=True))
+    if not isinstance(given, Mapping):
+        return {ONLY_SET: given}
+    if not given or data.prompt in given or not all(isinstance(name, str) and name for name in given):
+        raise ValueError(
+            f'As a table, `data.eval` gives each held-out set under its name: {{ math = "math.jsonl" }}. It has the '
+            f"keys {list(given)!r:.80}. Columns of data go in a list of rows."
+        )
+    return given
+
+
+def within_limit(examples: Sequence[HeldOut], evaluation: Eval) -> list[HeldOut]:
+    """`eval.limit` of them, but at least one of each set. Sets get equal shares, and what a small one leaves."""
+    if evaluation.takes_first_rows or not evaluation.limit:
+        return list(examples[: evaluation.limit])
+    sets, counts, left = by_set(examples), {}, evaluation.limit
+    for done, name in enumerate(sorted(sets, key=lambda name: len(sets[name]))):
+        counts[name] = min(len(sets[name]), max(1, left // (len(sets) - done)))
+        left -= counts[name]
+    # Not the first rows, since files are often sorted by topic. Not by the run's seed, so that runs can be compared.
+    places = {name: sorted(random.Random(0).sample(range(len(own)), counts[name])) for name, own in sets.items()}
+    return [own[place] for name, own in sets.items() for place in places[name]]
