@@ -103,7 +103,7 @@ def measure(args, system):
 
     precision = args.precision or ("bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32")
     update = (padded if system == "padded" else sapwood)(precision)
-    update(build("distinct")[:6])  # it builds the optimiser's state and the kernels
+    update(build("distinct"))  # it builds the optimiser's state and the kernels, and grows the heap
     seconds = {}
     for workload in args.workloads:
         times = []

@@ -89,10 +89,12 @@ def test_pieces_may_cut_through_images(family, max_tokens, checkpointing):
 @pytest.mark.parametrize("max_tokens", [4096, 7])
 def test_a_nan_in_one_row_changes_no_other_rows_scores(model, max_tokens):
     rows = [{"prompt": [1, 2, 3, number // 2], "response": [4 + number, 5, 6, 7]} for number in range(8)]
-    rows[3]["response"][1] = spoilt = VOCABULARY - 1
+    spoilt = VOCABULARY - 1
+    rows[3]["response"] = [7, 5, 6, spoilt, 8, 9, 10, 11]
+    rows.append(rows[3] | {"response": [7, 5, 6]})  # it ends inside that row, before the NaN
     learner, batch = tiny_learner(MODELS[model](), max_tokens=max_tokens), sw.Rollouts.from_rows(rows)
     want = list(learner.score(batch).log_probs)
     learner.policy.model.get_input_embeddings().weight.data[spoilt] = torch.nan
     got = list(learner.score(batch).log_probs)
-    assert got.pop(3)[2:].isnan().all()
+    assert got.pop(3)[4:].isnan().all()
     torch.testing.assert_close(got, want[:3] + want[4:], rtol=1e-4, atol=1e-5)

@@ -100,18 +100,6 @@ def test_a_projection_runs_once_over_the_tree():
     assert shapes == [(1, 12)]
 
 
-def test_a_row_of_nan_stays_out_of_other_rows_states():
-    model = tiny_hybrid("mamba2")
-    policy = sw.load_policy(model, precision="fp32")
-    rows = [{"prompt": [5, 6], "response": response} for response in ([7, 8, 9, 10], [11, 12, 13], [14, 15])]
-    want = sw.Learner(policy).score(sw.Rollouts.from_rows(rows)).log_probs
-    with torch.no_grad():
-        model.get_input_embeddings().weight[11] = torch.nan
-    got = sw.Learner(policy).score(sw.Rollouts.from_rows(rows)).log_probs
-    assert got[1].isnan().any()
-    torch.testing.assert_close([got[0], got[2]], [want[0], want[2]])
-
-
 def test_an_unknown_scan_is_seen_however_fast_its_state_fades(monkeypatch):
     model = tiny_hybrid()
     torch.nn.init.constant_(model.model.layers[0].linear_attn.A_log, 8)

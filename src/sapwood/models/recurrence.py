@@ -61,6 +61,11 @@ class TreeRecurrence:
         device, parents = inputs[0].device, self._segments().parents
         waves, slots, own_slots = self._mask.derive(("waves", device), lambda: self._schedule(device))
         states = {} if self._prefix is None else {OUTSIDE: self._prefix.last(name)}
+        # A chunk would spread a NaN to earlier tokens, where another row may end. So it goes in as padding, and the
+        # tokens that follow it are spoilt afterwards.
+        is_finite = _are_finite(inputs)
+        slots = slots.where(nn.functional.pad(is_finite, (0, 1))[slots], len(is_finite))
+        spoiling = self._spoiling(is_finite)
         outputs = []
         for wave, rows in zip(waves, padded_rows(inputs, slots, waves), strict=True):
             own_parents = parents[wave.segments].tolist()
@@ -69,8 +74,9 @@ class TreeRecurrence:
             outputs.append(output.flatten(0, 1))
             states.update(zip(wave.segments.tolist(), final.unbind(), strict=True))
         if self._record:
-            self._keep(name, states[len(parents) - 1])
-        return take_rows(torch.cat(outputs), own_slots)
+            self._keep(name, states[len(parents) - 1] + spoiling[-1])
+        output = take_rows(torch.cat(outputs), own_slots)
+        return (output.flatten(1) + spoiling.to(output.dtype)[:, None]).view_as(output)
 
     def take_states(self) -> dict[Hashable, Tensor]:
         """Ends the recording: activation checkpointing calls the layers again in the backward pass."""
@@ -82,6 +88,13 @@ class TreeRecurrence:
             raise RuntimeError("A recurrent layer that runs twice in a pass has no one state to hold.")
         self.states[name] = state.clone()  # a view would keep the whole pass's inputs alive
 
+    def _spoiling(self, is_finite: Tensor) -> Tensor:
+        """[N] NaN in the subtree of each token that is not finite, and 0 elsewhere."""
+        mask, device = self._mask, is_finite.device
+        ends = mask.derive(("ends", device), lambda: upload(mask.end[mask.first_query :] - mask.first_query, device))
+        spoilt_until = ends.masked_fill(is_finite, 0).cummax(0).values
+        return torch.where(spoilt_until > torch.arange(len(ends), device=device), torch.nan, 0.0)
+
     def _segments(self) -> Segments:
         return self._mask.derive("segments", lambda: Segments(self._mask.depth[self._mask.first_query :]))
 
@@ -89,6 +102,12 @@ class TreeRecurrence:
         waves = self._segments().waves(call_cost(device))
         slots, own_slots = self._segments().padded(waves)
         return waves, upload(slots, device), upload(own_slots, device)
+
+
+def _are_finite(inputs: Sequence[Tensor]) -> Tensor:
+    """[N] whether all of a token's inputs are."""
+    sums = [x.detach().flatten(1).sum(1, dtype=torch.float32) for x in inputs]
+    return torch.stack(sums).isfinite().all(0)
 
 
 def call_cost(device: torch.device) -> int:
