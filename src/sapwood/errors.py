@@ -2,10 +2,17 @@
 
 import difflib
 import importlib
+import os
+import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
+from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
+
+_PACKAGE = Path(__file__).parent
 
 
 class RowError(ValueError):
@@ -34,10 +41,47 @@ class UserCodeError(ValueError):
 
 @contextmanager
 def user_code(what: str) -> Iterator[None]:
+    """Whatever the block raises becomes a `UserCodeError` that names it as `what`, but for a real Ctrl-C.
+
+    Users' code runs models' programs, which may raise anything, and an exit must not pass for success.
+    """
+    process = os.getpid()
     try:
         yield
-    except (Exception, SystemExit) as error:  # running a model's program can exit, which must not pass for success
-        raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
+    except BaseException as error:
+        if os.getpid() != process:
+            _end_forked_child(error)
+        is_main = threading.current_thread() is threading.main_thread()
+        if isinstance(error, GeneratorExit) or (is_main and isinstance(error, KeyboardInterrupt)):
+            raise
+        raise UserCodeError(_raised(what, error)) from error
+    if os.getpid() != process:
+        _end_forked_child(SystemExit())
+
+
+@contextmanager
+def naming_exits() -> Iterator[None]:
+    """For a block in which sapwood's code and users' take turns. An exit becomes an error that names their function."""
+    process = os.getpid()
+    try:
+        yield
+    except SystemExit as error:
+        if os.getpid() != process:
+            _end_forked_child(error)
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [place for place, frame in enumerate(frames) if Path(frame.filename).is_relative_to(_PACKAGE)]
+        called = frames[min(own[-1] + 1, len(frames) - 1)]
+        raise UserCodeError(_raised(f"`{called.name}` in {called.filename}", error)) from error
+
+
+def _raised(what: str, error: BaseException) -> str:
+    return f"{what} raised {type(error).__name__}" + (f": {error}" if str(error) else ".")
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """If it went on into sapwood's code, it would be a second trainer, writing to the same run."""
+    status = (error.code or 0) if isinstance(error, SystemExit) else 1
+    os._exit(status if isinstance(status, int) else 1)
 
 
 def printable(value: object) -> str:

@@ -16,11 +16,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from sapwood.errors import require
 
-__all__ = ["Exact", "Length", "Math", "Regex", "text"]
+__all__ = ["Exact", "Length", "Math", "Model", "Regex", "text"]
 
 _THOUGHT_MARKS = (
     ("<think>", "</think>"),
@@ -116,6 +118,47 @@ class Length:
     def __call__(self, completion_ids: Sequence[Sequence[int]], **columns: Any) -> list[float | None]:
         written = columns.get("sampled_ids", completion_ids)  # without what tools and environments added
         return [max(-1.0, min(0.0, (self.free - len(ids)) / (self.limit - self.free))) for ids in written]
+
+
+class Model:
+    """The score that a reward model gives the prompt and the completion together.
+
+    `model` is a hub name, a folder or an object: a model for sequence classification with one label. Messages go
+    through its own chat template, and text is joined as it is. A sample that is longer than its context is not cut,
+    and gets NaN. `max_tokens` limits the size of a batch. `precision` and `device` do not change an object.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        tokenizer: Any = None,
+        precision: str = "auto",
+        device: str = "auto",
+        max_tokens: int = 8192,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        from sapwood.models.classifiers import open_classifier  # the other rewards need no torch
+
+        if type(max_tokens) is not int or max_tokens < 1:
+            raise ValueError(f"A reward model's `max_tokens` must be a whole number, 1 or more, not {max_tokens!r}.")
+        self._classifier = open_classifier(model, tokenizer, precision, device, revision, trust_remote_code)
+        self._max_tokens = max_tokens
+        self.__name__ = Path(model if isinstance(model, str | PathLike) else model.name_or_path).name or "model"
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+        samples = [_joined(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        return self._classifier.scores(samples, self._max_tokens)
+
+
+def _joined(prompt: Any, completion: Any) -> Any:
+    """Text if both are text, and else one conversation."""
+    if isinstance(prompt, str) and isinstance(completion, str):
+        return prompt + completion
+    before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    after = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    return [*(before or ()), *after]
 
 
 def _after_thought(said: str) -> str:

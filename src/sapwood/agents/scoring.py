@@ -1,67 +1,39 @@
-"""Scoring completions with reward functions, which are called as TRL calls them."""
+"""Scoring completions with reward functions, which are called as TRL or verl calls them."""
 
 import copy
+import inspect
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from sapwood import rewards
-from sapwood.agents.calling import bind, call_all, name_of, required_keywords
-from sapwood.config.project import Project, check_options, construct
-from sapwood.config.schema import Reward
+from sapwood.agents import verl_rewards
+from sapwood.agents.calling import TimedOut, bind, is_async
+from sapwood.agents.reward_functions import RewardFunction, load_rewards
+from sapwood.agents.verdicts import Verdict, if_finite, one_each, read_verdict, read_verdicts
+from sapwood.chat.encoding import Encoder
+from sapwood.chat.messages import prompt_of, text_of
 from sapwood.data.examples import Example, columns_of
 from sapwood.errors import suggest
 
-_BUILT_IN = {"exact": rewards.Exact, "regex": rewards.Regex, "math": rewards.Math, "length": rewards.Length}
+__all__ = ["RewardFunction", "Scorer", "if_finite", "load_rewards"]
+
 _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "sampled_ids", "trainer_state", "log_metric", "log_extra")
+#: A function that scores nothing in time for this many batches in a row is stuck, and ends the run.
+MAX_LATE_BATCHES = 3
 
 
 @dataclass(frozen=True)
-class RewardFunction:
-    name: str
-    weight: float
-    call: Callable[..., Any]
-
-    @property
-    def required_columns(self) -> list[str]:
-        names = required_keywords(self.call)
-        if type(self.call) in _BUILT_IN.values() and (column := getattr(self.call, "column", None)):
-            names.append(column)
-        return [name for name in names if name not in _ALWAYS_PASSED]
-
-
-def load_rewards(settings: Reward, project: Project | None = None) -> list[RewardFunction]:
-    """The functions that the `[reward]` section names, each under a name of its own."""
-    project = project or Project(Path())
-    functions: list[RewardFunction] = []
-    weights = settings.weights or [1.0] * len(settings.functions)
-    for entry, default_weight in zip(settings.functions, weights, strict=True):
-        options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
-        weight = options.pop("weight", default_weight)
-        if not isinstance(weight, int | float) or not math.isfinite(weight):
-            raise ValueError(f"`reward.functions`: a `weight` must be a finite number, not {weight!r}.")
-        call = _load(options.pop("name", None), options, project)
-        name = name_of(call).strip("<>")
-        if any(function.name == name for function in functions):
-            name = f"{name}_{len(functions) + 1}"
-        functions.append(RewardFunction(name, weight, call))
-    return functions
-
-
-def _load(name: Any, options: dict[str, Any], project: Project) -> Callable[..., Any]:
-    found = project.load(name, "reward.functions", _BUILT_IN)
-    if isinstance(found, type):
-        found = construct(found, options, "reward.functions")
-        options = {}
-    if not callable(found):
-        raise ValueError(f"`reward.functions` takes functions, or tables with their `name`, not {name!r:.60}.")
-    check_options(found, options, "reward.functions")
-    return partial(found, **options) if options else found
+class _Batch:
+    examples: Sequence[Example]
+    keywords: dict[str, Any]  # TRL's
+    encoder: Encoder | None
 
 
 class Scorer:
@@ -82,23 +54,27 @@ class Scorer:
         self.functions = list(functions)
         self._prompt_column = prompt_column
         self._columns = list(columns)
-        self._max_steps = max_steps
+        self.max_steps = max_steps
+        self._counts: Counter[str] = Counter()
+        self._warnings: dict[str, str] = {}
+        self._late_batches: Counter[str] = Counter()
 
     def check(self, examples: Sequence[Example]) -> dict[str, str]:
         """Refuses data without a column that a function asks for. Returns warnings."""
         columns = self._passed(columns_of(examples))
         warnings = {}
         for function in self.functions:
-            for name in function.required_columns:
-                if name not in columns:
+            for name in _required_columns(function, examples):
+                # verl's signature has `data_source` whether or not the function reads it.
+                if name not in columns and not (name == "data_source" and _is_verls(function.call)):
                     raise ValueError(
-                        f"The reward `{function.name}` asks for the column `{name}`, which is missing "
+                        f"{function.what} asks for the column `{name}`, which is missing "
                         f"({examples[0].where}). {suggest(name, [*map(str, columns), *_ALWAYS_PASSED[:3]])}"
                     )
                 if lacking := [example for example in examples if name not in example.values]:
                     warnings[f"no-{name}"] = (
                         f"The column `{name}` is missing from {len(lacking)} rows, the first at {lacking[0].where}. "
-                        f"The reward `{function.name}` gets None for them."
+                        f"{function.what} gets None for them."
                     )
         return warnings
 
@@ -111,18 +87,18 @@ class Scorer:
         *,
         sampled_ids: list[list[int]] | None = None,
         from_environment: list[float | None] | None = None,
+        encoder: Encoder | None = None,
     ) -> list[dict[str, Any]]:
         """For each completion, its `reward` (None if it has none) and the columns that are logged.
 
         `sampled_ids` are the `completion_ids` without an environment's tokens. Rewards `from_environment` count as one
-        more function's.
+        more function's. With the policy's `encoder`, a reward model reads each prompt as the policy did, and verl's
+        functions get the very tokens, decoded.
         """
-        functions = list(self.functions)
-        if from_environment is not None:
-            functions.append(RewardFunction("environment", 1.0, lambda: from_environment))
-        if not examples or not functions:
+        if not examples or not (self.functions or from_environment):
             return [{} for _ in examples]
         logged: dict[str, list[float]] = {}
+        extras: dict[str, list[Any]] = {}
         columns = self._passed([*self._columns, *columns_of(examples)])
         keywords: dict[str, Any] = {name: [example.values.get(name) for example in examples] for name in columns}
         keywords |= {
@@ -131,53 +107,159 @@ class Scorer:
             "completions": completions,
             "completion_ids": completion_ids,
             "sampled_ids": completion_ids if sampled_ids is None else sampled_ids,
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._max_steps),
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self.max_steps),
             "log_metric": lambda name, value: logged.setdefault(f"logged/{name}", []).append(float(value)),
-            "log_extra": lambda column, values: None,
+            "log_extra": lambda column, values: extras.update(
+                {str(column): one_each(f"For `log_extra({column!r:.40})`, it", values, len(examples))}
+            ),
         }
         began = time.perf_counter()
-        results = call_all((f"The reward `{f.name}`", bind(f.call, keywords)) for f in functions)
-        by_function = [
-            _numbers(function.name, result, len(examples)) for function, result in zip(functions, results, strict=True)
-        ]
+        verdicts = self._verdicts(_Batch(examples, keywords, encoder))
+        weights = {function.name: function.weight for function in self.functions}
+        if from_environment is not None:
+            name = f"environment_{len(weights) + 1}" if "environment" in weights else "environment"
+            verdicts[name], weights[name] = [Verdict(reward) for reward in from_environment], 1.0
         shared = {name: sum(values) / len(values) for name, values in logged.items()}
         shared["time/reward"] = time.perf_counter() - began
-        return [_combine(functions, values) | shared for values in zip(*by_function, strict=True)]
+        scores = []
+        for place in range(len(examples)):
+            own = {name: said[place] for name, said in verdicts.items()}
+            notes = {name: str(values[place]) for name, values in extras.items()}
+            scores.append(_columns(own, weights, notes) | shared)
+        for function in self.functions:
+            self._count_nones(function, verdicts[function.name], scores)
+        return scores
+
+    def review(self) -> tuple[dict[str, int], dict[str, str]]:
+        """What has gone wrong since it was last asked: counts to log, and warnings by their keys."""
+        counts, warnings = dict(self._counts), self._warnings
+        self._counts = Counter(dict.fromkeys(counts, 0))  # once logged, a count has no gaps
+        self._warnings = {}
+        return counts, warnings
+
+    def _verdicts(self, batch: _Batch) -> dict[str, list[Verdict]]:
+        started: dict[str, list[Future[Any]]] = {}
+        with ExitStack() as unwanted_after_an_error:
+            # Async functions go first, to run while the plain ones keep this thread.
+            for function in sorted(self.functions, key=lambda function: not is_async(function.call)):
+                started[function.name] = []
+                for call in _calls(function, batch):
+                    started[function.name].append(future := function.caller.start(function.what, call))
+                    unwanted_after_an_error.callback(future.cancel)
+                    if future.done() and not isinstance(future.exception(), TimedOut):
+                        future.result()  # an error ends it before the next call begins
+            return {
+                function.name: self._read(function, started[function.name], batch.examples)
+                for function in self.functions
+            }
+
+    def _read(self, function: RewardFunction, futures: list[Future[Any]], examples: Sequence[Example]) -> list[Verdict]:
+        is_one_each = verl_rewards.scores_one(function.call)
+        size = 1 if is_one_each else len(examples)
+        verdicts: list[Verdict] = []
+        late = 0
+        for place, future in enumerate(futures):
+            if isinstance(error := future.exception(), TimedOut):
+                late += size
+                verdicts += [Verdict(function.timeout_score)] * size
+                self._warn_of_timeout(function, error, examples[place].where if is_one_each else None)
+            elif is_one_each:
+                verdicts.append(read_verdict(function.what, future.result()))
+            else:
+                verdicts += read_verdicts(function.what, future.result(), size)
+        if late:
+            self._counts[f"rewards/timed_out/{function.name}"] += late
+        self._late_batches[function.name] = self._late_batches[function.name] + 1 if late == len(examples) else 0
+        if self._late_batches[function.name] >= MAX_LATE_BATCHES:
+            raise TimedOut(
+                f"{function.what} ran past `reward.timeout` on all of {MAX_LATE_BATCHES} batches in a row. "
+                "Find what it waits for, or raise the limit."
+            )
+        return verdicts
+
+    def _warn_of_timeout(self, function: RewardFunction, error: TimedOut, where: str | None) -> None:
+        who = "Every sample of that batch" if where is None else f"That sample ({where})"
+        gets = "has no reward" if math.isnan(function.timeout_score) else f"gets {function.timeout_score:g} from it"
+        self._warnings[f"timeout:{function.name}"] = (
+            f"{error} {who} {gets}, and others like it are counted in `rewards/timed_out/{function.name}`. "
+            "See `reward.timeout` and `reward.timeout_score`."
+        )
+
+    def _count_nones(self, function: RewardFunction, verdicts: list[Verdict], scores: list[dict[str, Any]]) -> None:
+        skipped = [score for verdict, score in zip(verdicts, scores, strict=True) if verdict.score is None]
+        if skipped:
+            self._counts[f"rewards/none/{function.name}"] += len(skipped)
+        if any(score["reward"] is not None for score in skipped):
+            self._warnings[f"none:{function.name}"] = (
+                f"{function.what} gave None for {len(skipped)} of {len(scores)} samples. That adds 0 to the other "
+                "rewards, and so beats any negative score. If it failed on them, return its lowest score, or NaN to "
+                'leave them out. If it does not apply to them, set `log.ignore = ["none"]`.'
+            )
 
     def _passed(self, columns: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(columns) if name not in (self._prompt_column, *_ALWAYS_PASSED)]
 
 
-def _combine(functions: Sequence[RewardFunction], values: Sequence[float | None]) -> dict[str, Any]:
-    """One completion's columns, from each function's value. A function that gives None is left out of the sum."""
-    columns = {}
+def _is_verls(call: Callable[..., Any]) -> bool:
+    return verl_rewards.scores_one(call) or verl_rewards.scores_batch(call)
+
+
+def _required_columns(function: RewardFunction, examples: Sequence[Example]) -> list[str]:
+    names = [name for name in function.required_keywords if name not in _ALWAYS_PASSED]
+    if not _is_verls(function.call):
+        return names
+    singular = {plural: name for name, plural in verl_rewards.KEYWORDS.items()}
+    names = [singular.get(name, name) for name in names]
+    if "ground_truth" in names:
+        verl_rewards.check_ground_truths(f"the reward `{function.name}`", examples)
+    return [name for name in names if name == "data_source" or name not in verl_rewards.KEYWORDS]
+
+
+def _calls(function: RewardFunction, batch: _Batch) -> list[Callable[[], Any]]:
+    """One call for each completion, or one for all."""
+    call, keywords = function.call, batch.keywords
+    if isinstance(call, rewards.Model):
+        return [bind(call, keywords | {"prompts": _prompts_as_read(batch)})]
+    if not _is_verls(call):
+        return [bind(call, keywords)]
+    rows = zip(batch.examples, _solutions(batch), keywords["completions"], strict=True)
+    samples = [verl_rewards.keywords_of(*row) for row in rows]
+    # Its `**kwargs` are often passed on, so it gets no more than in verl unless it asks by name.
+    named = {name: value for name, value in keywords.items() if name in inspect.signature(call).parameters}
+    if verl_rewards.scores_batch(call):
+        return [bind(call, named | verl_rewards.as_batch(samples))]
+    return [bind(call, _of_one(named, place) | sample) for place, sample in enumerate(samples)]
+
+
+def _of_one(keywords: dict[str, Any], place: int) -> dict[str, Any]:
+    return {name: value[place] if isinstance(value, list) else value for name, value in keywords.items()}
+
+
+def _solutions(batch: _Batch) -> list[str]:
+    if batch.encoder is not None:
+        return [batch.encoder.text(ids) for ids in batch.keywords["completion_ids"]]
+    return [
+        said if isinstance(said, str) else "\n".join(text_of(message.get("content")) for message in said)
+        for said in batch.keywords["completions"]
+    ]
+
+
+def _prompts_as_read(batch: _Batch) -> list[Any]:
+    """With the system message, and text as a user's message if the policy got it as one."""
+    if (encoder := batch.encoder) is None:
+        return batch.keywords["prompts"]
+    return [encoder.conversation(prompt_of(example, encoder.settings.prompt), example) for example in batch.examples]
+
+
+def _columns(verdicts: dict[str, Verdict], weights: dict[str, float], notes: dict[str, str]) -> dict[str, Any]:
+    """One completion's columns, from each function's verdict. A function that gives None is left out of the sum."""
+    columns: dict[str, Any] = {}
     weighted = []
-    for function, value in zip(functions, values, strict=True):
-        columns[f"reward/{function.name}"] = if_finite(value)
-        if value is not None:
-            weighted.append(function.weight * value)
+    for name, verdict in verdicts.items():
+        columns[f"reward/{name}"] = if_finite(verdict.score)
+        columns |= {f"reward/{name}/{key}": value for key, value in verdict.parts.items()}
+        notes = notes | {f"{name}/{key}": text for key, text in verdict.notes.items()}
+        if verdict.score is not None:
+            weighted.append(weights[name] * verdict.score)
     columns["reward"] = if_finite(sum(weighted)) if weighted else None
-    return columns
-
-
-def if_finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
-
-
-def _numbers(name: str, result: Any, count: int) -> list[float | None]:
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple):
-        raise ValueError(
-            f"The reward `{name}` returned {result!r:.60}. It must return a list, one number a completion."
-        )
-    if len(values) != count:
-        raise ValueError(
-            f"The reward `{name}` returned a list of length {len(values)} for {count} completions. "
-            "It must return one number, or None, for each."
-        )
-    for value in values:
-        if value is not None and (not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0):
-            raise ValueError(
-                f"The reward `{name}` returned {value!r:.60} for a completion. It must be a number or None."
-            )
-    return [None if value is None else float(value) for value in values]
+    return columns | {"reward_notes": notes} if notes else columns

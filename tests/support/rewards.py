@@ -1,0 +1,32 @@
+"""Scoring with no trainer, and rows as verl stores them."""
+
+from sapwood.agents.scoring import Scorer, load_rewards
+from sapwood.config.schema import Reward
+from sapwood.data.examples import Example
+
+
+def scorer_of(*functions, **settings):
+    return Scorer(load_rewards(Reward(functions=list(functions), **settings)))
+
+
+def score(scorer, completions, rows=None, **options):
+    """Each completion's columns, without the time."""
+    rows = rows or [verl_row(number) for number in range(len(completions))]
+    examples = [Example(row, f"row {number}") for number, row in enumerate(rows, 1)]
+    scorer.check(examples)
+    scores = scorer.score(examples, completions, [[1]] * len(completions), **options)
+    return [{name: value for name, value in one.items() if name != "time/reward"} for one in scores]
+
+
+def rewards_of(scorer, completions, rows=None, **options):
+    return [one["reward"] for one in score(scorer, completions, rows, **options)]
+
+
+def verl_row(number):
+    return {
+        "data_source": "sums",
+        "prompt": [{"role": "user", "content": f"say {number}"}],
+        "ability": "math",
+        "reward_model": {"style": "rule", "ground_truth": str(number)},
+        "extra_info": {"split": "train", "index": number},
+    }
