@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -70,8 +71,15 @@ def naming_exits() -> Iterator[None]:
             _end_forked_child(error)
         frames = traceback.extract_tb(error.__traceback__)
         own = [place for place, frame in enumerate(frames) if Path(frame.filename).is_relative_to(_PACKAGE)]
-        called = frames[min(own[-1] + 1, len(frames) - 1)]
+        outside = [frame for frame in frames[own[-1] + 1 :] if not _is_library(frame.filename)]
+        called = outside[0] if outside else frames[-1]
         raise UserCodeError(_raised(f"`{called.name}` in {called.filename}", error)) from error
+
+
+def _is_library(filename: str) -> bool:
+    """Such as importlib or torch, through which sapwood reaches a user's function."""
+    folders = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+    return filename.startswith("<") or any(map(Path(filename).is_relative_to, folders))
 
 
 def _raised(what: str, error: BaseException) -> str:

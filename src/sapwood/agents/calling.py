@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -45,6 +45,17 @@ def is_async(function: Any) -> bool:
     while isinstance(function, partial):
         function = function.func
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def call_all(calls: Iterable[tuple[str, Callable[[], Any]]]) -> list[Any]:
+    """The result of each (description, function). Plain ones run in turn on this thread, async ones all at once."""
+    caller = Caller()
+    futures = []
+    for what, function in calls:
+        futures.append(future := caller.start(what, function))
+        if future.done():
+            future.result()  # an error ends it before the next function begins
+    return [future.result() for future in futures]
 
 
 class Caller:
