@@ -12,7 +12,7 @@ from sapwood.training import Run
 from tests.support.trainer import ROWS, command, save_chat_model, train
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["own-task", "own-loop", "configuration", "rollout-files", "migrating"]
+PAGES = ["own-task", "own-loop", "configuration", "runs", "rollout-files", "migrating"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r"^```(python|toml|jsonl) ?(\S*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 EXAMPLES = [(page, *block) for page in PAGES for block in BLOCK.findall((DOCS / f"{page}.md").read_text())]

@@ -6,7 +6,6 @@ import pytest
 
 import sapwood as sw
 from sapwood.distributed import all_gather, rank
-from sapwood.training import Run
 from tests.support.ranks import on_ranks
 from tests.support.trainer import Scripted, save_chat_model, train
 
@@ -65,19 +64,3 @@ def test_ranks_take_unequal_numbers_of_turns_and_fail_together(own_sampler, tmp_
     errors = on_ranks(2, uneven_episodes, tmp_path / "failed", own_sampler, True)
     assert all("the game is down" in error for error in errors)
     assert on_ranks(2, uneven_episodes, tmp_path / "run", own_sampler, False) == [(1 + 3) / 2] * 2
-
-
-def failing_unannounced(folder):
-    def alone(batch):
-        if Run(folder).metrics:
-            raise ValueError("only here")  # on both ranks, but neither can know that of the other
-        return sw.advantages.grpo(batch)
-
-    with pytest.raises(ValueError, match="only here"):
-        train(folder, advantage=alone)
-
-
-def test_an_error_that_other_ranks_may_not_share_starts_no_save(tmp_path):
-    on_ranks(2, failing_unannounced, tmp_path)
-    assert len(Run(tmp_path).metrics) == 1
-    assert not (tmp_path / "checkpoints").exists()

@@ -1,9 +1,6 @@
 import asyncio
-import json
 import math
-import sys
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -262,14 +259,10 @@ def test_intervals():
     assert interval([None, math.nan])["n"] == 0
 
 
-def test_tensorboard_and_wandb_get_the_metrics(tmp_path, monkeypatch):
+def test_tensorboard_gets_the_metrics(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
-    run = train(tmp_path, **{"log.tensorboard": True, "log.wandb": "project"})
+    run = train(tmp_path, **{"log.tensorboard": True})
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("reward")] == pytest.approx([m["reward"] for m in run.metrics])
     assert [event.step for event in events.Scalars("eval/reward")] == [0, 2]
-    assert [call.kwargs["step"] for call in wandb.init().log.call_args_list] == [0, 1, 2, 2]
-    json.dumps(wandb.init.call_args_list[0].kwargs["config"])
-    wandb.init().finish.assert_called_once()

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from sapwood.config.hints import unknown_key
 from sapwood.config.project import Project
 from sapwood.config.schema import Config
 from sapwood.errors import suggest
@@ -23,6 +24,7 @@ _MAIN_KEYS = {
     "environment": "function",
     "agent": "function",
     "teacher": "model",
+    "critic": "model",
     "task": "name",
     "loss": "name",
     "advantage": "name",
@@ -51,10 +53,15 @@ def load_config(source: str | PathLike[str] | None = None, *overrides: Mapping[s
         layers.insert(0, _read(path))
         check_depth(path, layers[0])
     layers = [_expanded(layer) for layer in layers]
+    for layer in layers:
+        _refuse_verls_tables(layer)
     algorithm = next((layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer), "grpo")
     if not isinstance(algorithm, str) or algorithm not in presets():
         raise ValueError(f"`algorithm`: there is no preset `{algorithm}`. {suggest(str(algorithm), presets())}")
     values = presets()[algorithm]
+    if any(layer.get("critic", {}).get("model") is not None for layer in layers):
+        values = _merged(values, values.get("with_a_critic", {}))
+    values.pop("with_a_critic", None)
     for layer in layers:
         values = _merged(_without_alternatives(values, layer), layer)
     config = Config.parse(values)
@@ -111,6 +118,15 @@ def _expanded(layer: Mapping[str, Any]) -> dict[str, Any]:
         check_depth(f"The setting `{key:.40}`", value)
         values = _merged(values, value)
     return values
+
+
+def _refuse_verls_tables(layer: Mapping[str, Any]) -> None:
+    """Each of these is one value here, and a table in verl."""
+    values = {"algorithm": layer.get("algorithm"), "model": layer.get("model")}
+    for key, value in (values | {"critic.model": layer.get("critic", {}).get("model")}).items():
+        for inner in value if isinstance(value, Mapping) else ():
+            message = unknown_key(f"{key}.{inner}", value[inner], list(Config.dotted_keys()))
+            raise ValueError(f"`{key}` takes one value, not a table. {message}")
 
 
 def _without_alternatives(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

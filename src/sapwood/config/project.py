@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from sapwood.config.hints import unknown_key
 from sapwood.errors import nearest, suggest, user_code
 
 #: The start of the name of a module that is loaded from a user's file.
@@ -26,17 +27,21 @@ def is_reference(name: Any) -> bool:
 
 
 class Project:
-    """Names are looked up beside the configuration file, and then in the working directory."""
+    """Names are looked up beside the configuration file, and then in the working directory.
+
+    Both are fixed here, and the paths that it gives are absolute, since users' code may change directory.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder.absolute()
+        self._working_directory = Path.cwd()
         self._modules: dict[Path, ModuleType] = {}
 
     def find(self, name: str | PathLike[str]) -> Path | None:
         # Files written on Windows have backslashes.
         for spelling in (str(name), str(name).replace("\\", "/")):
             path = Path(spelling).expanduser()
-            for candidate in (self.folder / path, path):
+            for candidate in (self.folder / path, self._working_directory / path):
                 if candidate.exists():
                     return candidate
         return None
@@ -130,9 +135,7 @@ def check_options(function: Callable[..., Any], options: Mapping[str, Any], key:
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
         names = [parameter.name for parameter in parameters]
         for option in (option for option in options if option not in names):
-            close = nearest(option, [*names, "name"])
-            hint = f"Did you mean `{key}.{close}`?" if close else suggest("", names)
-            raise ValueError(f"Unknown key `{key}.{option}`. {hint}")
+            raise ValueError(unknown_key(f"{key}.{option}", None, [f"{key}.{name}" for name in names]))
 
 
 def construct(function: Callable[..., Any], options: Mapping[str, Any], key: str) -> Any:

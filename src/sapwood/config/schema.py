@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from sapwood.config.evaluation import Checkpoint, Eval, Export
+from sapwood.config.hints import unknown_key
 from sapwood.config.project import Project, construct
 from sapwood.config.rewards import Reward
 from sapwood.config.section import Section
 from sapwood.config.values import Count, Fraction, Items, NotNegative, Positive, Whole, listed, not_a_flag
-from sapwood.errors import require, suggest
+from sapwood.errors import require
 
 MAX_SAMPLES_PER_STEP = 2**20
 MAX_LAG = 64
@@ -161,7 +162,24 @@ class Teacher(Section):
     revision: str | None = None
 
 
+class Critic(Section):
+    model: Any = None
+    revision: str | None = None
+    lr: NotNegative = 1e-5
+    warmup_steps: Whole = 0
+
+    @model_validator(mode="after")
+    def _has_a_model(self) -> Self:
+        if self.model is None and any(
+            getattr(self, key) != field.default for key, field in Critic.model_fields.items()
+        ):
+            raise ValueError("needs `critic.model`. Without it, the critic is a head that learns with the policy.")
+        return self
+
+
 class Optim(Section):
+    name: Any = "adamw"
+    options: dict[str, Any] = Field(default_factory=dict)
     lr: NotNegative = 1e-6
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
@@ -240,6 +258,7 @@ class Config(Section):
     correction: Correction = Correction()
     kl: KL = KL()
     teacher: Teacher = Teacher()
+    critic: Critic = Critic()
     optim: Optim = Optim()
     update: Update = Update()
     policy: Policy = Policy()
@@ -248,6 +267,7 @@ class Config(Section):
     checkpoint: Checkpoint = Checkpoint()
     export: Export = Export()
     log: Log = Log()
+    callbacks: Items = Field(default_factory=list)
 
     _folder: Path = PrivateAttr(default_factory=Path)
 
@@ -272,8 +292,7 @@ def _lora_config(settings: dict[str, Any]) -> Any:
     kind = require("peft", "lora", "`lora`").LoraConfig
     known = [field.name for field in dataclasses.fields(kind)]
     for key in settings.keys() - known:
-        meant = {"rank": "r", "alpha": "lora_alpha"}.get(key, key)
-        raise ValueError(f"Unknown key `lora.{key}`. {suggest(f'lora.{meant}', (f'lora.{name}' for name in known))}")
+        raise ValueError(unknown_key(f"lora.{key}", None, [f"lora.{name}" for name in known]))
     rank = settings.get("r", 16)
     if type(rank) is not int or rank < 1:
         raise ValueError(f"`lora.r` must be a whole number, 1 or more, not {rank!r}.")

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from sapwood.errors import nearest, suggest
+from sapwood.config.hints import unknown_key
+from sapwood.errors import suggest
 
 
 class Section(BaseModel):
@@ -37,7 +38,7 @@ def _describe(section: type[Section], problem: Mapping[str, Any], prefix: str) -
     given = f"{problem['input']!r:.60}"
     match problem["type"]:
         case "extra_forbidden":
-            return _unknown(key, problem["input"], list(section.dotted_keys(prefix)))
+            return unknown_key(key, problem["input"], list(section.dotted_keys(prefix)))
         case "missing":
             return f"`{key}` is missing."
         case "model_type" | "dict_type":
@@ -48,30 +49,3 @@ def _describe(section: type[Section], problem: Mapping[str, Any], prefix: str) -
         case "value_error":
             return f"`{key}` {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
     return f"`{key}` {problem['msg'].removeprefix('Input ')}, not {given}."
-
-
-def _unknown(key: str, value: Any, known: list[str]) -> str:
-    """The message for a key that is not among the `known` dotted keys."""
-    table, _, word = key.rpartition(".")
-    siblings = {}
-    same_word = []
-    for other in known:
-        other_table, _, other_word = other.rpartition(".")
-        if other_table == table:
-            siblings[other_word] = other
-        if other_word == word:
-            same_word.append(other)
-
-    def sibling(cutoff: float) -> str | None:
-        close = nearest(word, siblings, cutoff)
-        return None if close is None else siblings[close]
-
-    # A right word in the wrong table is as common as a wrong word.
-    meant = sibling(0.8) or next(iter(same_word), None) or sibling(0.5)
-    # A misspelt table with one key in it is shown with that key, as it was typed after --set.
-    inner = f".{next(iter(value))}" if isinstance(value, dict) and len(value) == 1 else ""
-    if meant is None:
-        return f"Unknown key `{key}{inner}`. {suggest('', siblings.values())}"
-    if meant + inner in known:
-        meant += inner
-    return f"Unknown key `{key}{inner}`. Did you mean `{meant}`?"

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sapwood.distributed.ranks import all_gather
+
 
 class Shards(Protocol):
     """What this package asks of `parallel.sharding.Sharding`, which lies above it."""
@@ -36,7 +38,10 @@ def unsharded(policy: Shardable, host: bool = False) -> AbstractContextManager[N
 
     With `host`, only rank 0 gets the weights, in its CPU's memory.
     """
-    return nullcontext() if policy.sharding is None else policy.sharding.unsharded(host)
+    if policy.sharding is None:
+        return nullcontext()
+    all_gather(None)  # hears of a rank that has failed, which would not send its shards
+    return policy.sharding.unsharded(host)
 
 
 def free_bytes(device: torch.device) -> int:

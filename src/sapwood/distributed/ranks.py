@@ -1,6 +1,7 @@
 """Talking to the other ranks. With no process group there is one rank, and nothing is sent."""
 
 import atexit
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,14 +14,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sapwood.errors import RowError
+from sapwood.distributed.failures import Failures, Leaving, exit_as_error
+from sapwood.errors import RowError, printable
 
 T = TypeVar("T")
 
 # Ranks wait for each other while the slowest samples or scores rewards, which can outlast NCCL's ten minutes.
 _TIMEOUT = timedelta(hours=1)
-# For each `on_shared_error` block that is open, the errors that `together` has raised inside it.
-_SHARED_ERRORS: ContextVar[tuple[list[Exception], ...]] = ContextVar("shared_errors", default=())
+# Those of the `on_shared_error` block, if one is open.
+_FAILURES: ContextVar[Failures | None] = ContextVar("failures", default=None)
 
 
 def start(timeout: timedelta = _TIMEOUT) -> None:
@@ -63,6 +65,20 @@ class Ranks:
         return dist.get_rank(self.group) if dist.is_initialized() else 0
 
     def all_gather(self, value: T) -> list[T]:
+        failures = _FAILURES.get()
+        if failures is None:
+            return self.exchange(value)
+        if failures.relayed is None:
+            values = self.exchange(value)
+            left = next(((other, sent) for other, sent in enumerate(values) if isinstance(sent, Leaving)), None)
+            if left is None:
+                return values
+            other, leaving = left
+            failures.relayed = leaving.kind(f"On rank {other}: {leaving.message}")
+        raise failures.relayed
+
+    def exchange(self, value: T) -> list[T]:
+        """`all_gather`, without looking for a rank that has left."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -82,10 +98,12 @@ class Ranks:
         for other, theirs in enumerate(others, 1):
             for name in first | theirs:
                 if first.get(name) != theirs.get(name):
-                    raise ValueError(
+                    error = ValueError(
                         f"The ranks disagree on `{name}`: {first.get(name)!r:.200} on rank 0, but "
                         f"{theirs.get(name)!r:.200} on rank {other}. Every rank must make the same calls."
                     )
+                    _record_as_shared(error)
+                    raise error
 
     @contextmanager
     def together(self, *kinds: type[Exception]) -> Iterator[None]:
@@ -142,24 +160,43 @@ def together(*kinds: type[Exception]) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def on_shared_error(handler: Callable[[Exception], None]) -> Iterator[None]:
-    """Calls `handler` if the block fails with an error that all ranks raise, and then lets the error go on.
+def on_shared_error(handler: Callable[[BaseException], None], *kinds: type[BaseException]) -> Iterator[None]:
+    """If the block fails on one rank it fails on all. Each calls `handler`, and then lets its error go on.
 
-    Those are the errors of `together`, and any error in a lone process. The handler may make collective calls, such
-    as `learner.save`, which would hang after an error on one rank alone.
+    Unlike with `together`, the block may hold sapwood's collective calls: the others raise at their next one. The
+    handler may make some too, such as `learner.save`. It is not called if one rank alone fails amid the learner's
+    passes, where the others cannot be told. `kinds` are more to catch, beside `Exception`. Blocks do not nest.
     """
-    shared: list[Exception] = []
-    token = _SHARED_ERRORS.set((*_SHARED_ERRORS.get(), shared))
+    failures = Failures()
+    token = _FAILURES.set(failures)
     try:
-        yield
-    except Exception as error:
-        if world_size() == 1 or any(error is one for one in shared):
+        try:
+            with exit_as_error():
+                yield
+            all_gather(None)  # hears of a rank that has left
+        except (Exception, *kinds) as error:
+            if world_size() > 1 and failures.relayed is None:
+                if not failures.can_announce(error):
+                    raise
+                _announce(error, kinds, failures)
+            _FAILURES.set(None)
             handler(error)
-        raise
+            raise
     finally:
-        _SHARED_ERRORS.reset(token)
+        _FAILURES.reset(token)
+
+
+def _announce(error: BaseException, kinds: tuple[type[BaseException], ...], failures: Failures) -> None:
+    message = str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, Exception) and not failures.is_shared(error):
+        # The others may be sampling for a long time yet.
+        logging.getLogger("sapwood").warning(
+            "Rank %d has failed, and waits for the others. %s", rank(), printable(message)
+        )
+    kind = next((kind for kind in (*kinds, OSError) if isinstance(error, kind)), ValueError)
+    WORLD.exchange(Leaving(kind, message))
 
 
 def _record_as_shared(error: Exception) -> None:
-    for shared in _SHARED_ERRORS.get():
-        shared.append(error)
+    if (failures := _FAILURES.get()) is not None:
+        failures.shared.append(error)

@@ -139,6 +139,9 @@ def _reward_column(batch: Rollouts, name: str, required: bool) -> str | None:
 
 def _with_scores(batch: Rollouts, lacking: set[str], scoring: ScoringPasses) -> Rollouts:
     """Fills those of the `lacking` columns that a model gives, with one pass of each model."""
+    if "values" in lacking and scoring.critic is not None:
+        batch = _filled(batch, "values", scoring.by_critic(batch))
+        lacking = lacking - {"values"}
     if lacking & {"old_log_probs", "values", "old_entropy", "sum_pi_squared"}:
         scores = scoring.by_policy(batch, entropy="old_entropy" in lacking, sum_pi_squared="sum_pi_squared" in lacking)
         batch = _filled(batch, "old_log_probs", scores.log_probs)  # they come free, and may save the learner a pass

@@ -42,8 +42,13 @@ class Display:
             with self._console.status(text) if self._has_bar else ExitStack():
                 yield
 
-    def connect(self, folder: Path, settings: Mapping[str, Any], step: int, stack: ExitStack) -> None:
-        """Opens the loggers, which go on from `step` and close with `stack`. W&B records the run's `settings`."""
+    def connect(
+        self, folder: Path, settings: Mapping[str, Any], step: int, stack: ExitStack, wandb_id: str | None = None
+    ) -> str | None:
+        """Opens the loggers, which go on from `step` and close with `stack`. W&B records the run's `settings`.
+
+        It continues the W&B run `wandb_id`, if there is one, and returns the id to continue the next time.
+        """
         if self._speaks and self._tensorboard:
             writer = self._tensorboard.SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None)
             stack.callback(writer.close)
@@ -54,12 +59,24 @@ class Display:
 
             self._loggers.append(to_tensorboard)
         if self._speaks and self._wandb:
+            earlier = {} if wandb_id is None else {"id": wandb_id, "resume": "allow"}
             try:
-                run = self._wandb.init(project=self._wandb_project, name=folder.name, dir=folder, config=settings)
+                run = self._wandb.init(
+                    project=self._wandb_project,
+                    name=folder.name,
+                    dir=folder,
+                    config=settings,
+                    allow_val_change=True,
+                    **earlier,
+                )
             except self._wandb.Error as error:
                 raise ValueError(f"`log.wandb`: {error}") from None
             stack.callback(run.finish)
-            self._loggers.append(lambda values, step: run.log(values, step=step))
+            # W&B drops what is logged under a step of its own that it has passed, as a resumed run may have.
+            run.define_metric("*", step_metric="step")
+            self._loggers.append(lambda values, step: run.log(values | {"step": step}))
+            return run.id
+        return wandb_id
 
     def log(self, step: int, metrics: Mapping[str, Any], prefix: str = "") -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}

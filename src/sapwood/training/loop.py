@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,28 +13,37 @@ from transformers import set_seed
 from sapwood import distributed
 from sapwood.config import Config
 from sapwood.distributed import all_gather, on_shared_error, rank, together, world_size
+from sapwood.distributed.failures import exit_as_error
 from sapwood.rollouts import Rollouts
 from sapwood.runs.folder import EarlierRun, Folder
 from sapwood.runs.results import Run
 from sapwood.tasks import Draw, Task
 from sapwood.training import measures, setup
 from sapwood.training.algorithm import Algorithm
+from sapwood.training.callbacks import Callbacks
 from sapwood.training.display import Display
 from sapwood.training.evaluation import Evaluations
+from sapwood.training.learners import Learners
 from sapwood.training.monitor import MonitorMemory
+from sapwood.training.optimizers import build_optimizer
 from sapwood.training.origin import origin_of
-from sapwood.training.resuming import find_start, settings_of, with_earlier_length, with_resolved_settings
+from sapwood.training.resuming import (
+    find_start,
+    settings_of,
+    warn_of_other_examples,
+    with_earlier_length,
+    with_resolved_settings,
+)
 from sapwood.training.samples import kept_samples
 from sapwood.training.schedule import with_length
 from sapwood.training.scoring import ScoringPasses
-from sapwood.training.signals import Stopped, deferred_signals, unwinding_on_sigterm
+from sapwood.training.signals import GivenUp, Stopped, StopRequest, unwinding_on_sigterm
 
 
 def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: bool) -> Run:
     began = time.perf_counter()
     distributed.start()
-    with ExitStack() as stack:
-        stack.enter_context(unwinding_on_sigterm())
+    with exit_as_error(), unwinding_on_sigterm(), ExitStack() as stack:
         folder = Folder(out, name, stack, may_hold_a_run=resume or overwrite)
         display = Display(given.log, speaks=rank() == 0)
         algorithm = setup.build_algorithm(given)
@@ -53,6 +62,7 @@ def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: boo
         for change in start.changes:
             display.say(f"Changed since the run began: {change}.")
         trainer = Trainer(config, task, algorithm, folder, display, start.checkpoint, began)
+        task.warnings |= warn_of_other_examples(earlier, trainer.epoch_size)
         try:
             trainer.begin(settings, stack)
             trainer.train()
@@ -74,6 +84,7 @@ class State:
     seconds: float = 0.0
     kl_coefficient: float = 0.0
     watch: dict[str, Any] = field(default_factory=dict)  # the monitor's memory
+    wandb_id: str | None = None
 
 
 class Trainer:
@@ -95,24 +106,28 @@ class Trainer:
         self.display = display
         self._resumed = checkpoint is not None
         self._origin = origin_of(config)
+        self._stop = StopRequest()
+        self.callbacks = Callbacks(config.callbacks, config.project)
+        optimizer = build_optimizer(config.optim, config.project)
 
         set_seed(task.seed("weights"))
         policy = task.load_policy()
-        self._epoch_size = task.epoch_size(policy) if config.epochs else None
-        self.config = config = with_length(config, self._epoch_size)
+        self.epoch_size = task.epoch_size(policy)
+        self.config = config = with_length(config, self.epoch_size)
         if config.epochs:
             task.set_steps(config.steps)
         if not self._resumed or algorithm.has_reference:  # the reference is the warmed-up policy
             task.warm_up(policy)
         self.frozen = setup.frozen_models(config, task, policy, algorithm.has_reference)
-        self.schedule = setup.build_schedule(config)
-        self.learner = setup.build_learner(config, policy, self.schedule)
+        self.learners = Learners(config, optimizer, policy, setup.load_critic(config, policy))
+        self.learner = self.learners.policy
 
         if checkpoint is None:
             self.state = State(kl_coefficient=config.kl.coefficient)
         else:
-            self.state = State(**setup.restore(self.learner, checkpoint))
+            self.state = State(**self.learners.load(checkpoint))
         self.monitor = setup.build_monitor(config, algorithm, MonitorMemory(**self.state.watch))
+        self.last_step = config.steps  # unless a callback stops the run
         self._saved_step = self.state.step
         self._clock_zero = began - self.state.seconds
         self.evaluations = Evaluations(config, task, folder, display)
@@ -124,14 +139,14 @@ class Trainer:
         if not self._resumed:
             self.task.rehearse(self.learner)
         resolved = {"precision": policy.precision, "layout": policy.layout, "max_tokens": self.learner.max_tokens}
-        resolved["epoch_size"] = self._epoch_size
+        resolved["epoch_size"] = self.epoch_size
         settings = settings | {"steps": self.config.steps}
         record = {"settings": settings, "resolved": resolved, "measure": self.task.measure, "ranks": world_size()}
         logs = self.folder.begin(record | self._origin, step if self._resumed else None)
         self.evaluations.resume(logs["evals"])
         self.warnings = {line["key"]: line["message"] for line in logs["warnings"]}
         with together():
-            self.display.connect(self.folder.path, settings, step, stack)
+            self.state.wandb_id = self.display.connect(self.folder.path, settings, step, stack, self.state.wandb_id)
         action = f"Resuming after step {step}" if step else "Training"
         ranks = f", {world_size()} ranks" if world_size() > 1 else ""
         self.display.say(
@@ -141,24 +156,27 @@ class Trainer:
         self.warn({})
 
     def train(self) -> None:
-        config, state = self.config, self.state
+        state = self.state
+        self.call_back("on_train_begin")
         self.evaluate()
-        with deferred_signals() as received:
-            with self.display.progress(state.step, config.steps) as advance:
-                while state.step < config.steps:
-                    advance(self.step())
-                    every = config.checkpoint.every
-                    if every and (state.step % every == 0 or state.step == config.steps):
-                        self.save()
-                    self.stop_if_told(received())
+        with self._stop.listening():
+            with self.display.progress(state.step, self.last_step) as advance:
+                while state.step < self.last_step:
+                    metrics, batch = self.step()
+                    advance(metrics)
+                    self.call_back("on_step_end", metrics=metrics, batch=batch)
+                    del batch  # its images need not last through the next step
+                    self.save_if_due()
+                    self.stop_if_told()
                     self.evaluate()
-                    self.stop_if_told(received())
+                    self.stop_if_told()
+            self.save_if_due()  # `on_evaluate` may have made this step the last
             self.finish()
 
-    def step(self) -> dict[str, Any]:
-        """Collects, prepares and updates. Returns the step's metrics, which it has logged."""
+    def step(self) -> tuple[dict[str, Any], Rollouts]:
+        """Collects, prepares and updates. Returns the step's metrics, which it has logged, and this rank's rows."""
         config, state = self.config, self.state
-        scoring = ScoringPasses(self.learner, self.frozen)
+        scoring = ScoringPasses(self.learner, self.frozen, self.learners.critic)
         times = [time.perf_counter()]
         with self.keeping_finished_steps():
             collected, batch, draws = self.collect()
@@ -168,7 +186,8 @@ class Trainer:
                 batch, scoring, kl_coefficient=state.kl_coefficient, on_policy=self.task.on_policy
             )
             times.append(time.perf_counter())
-        metrics |= kl_metrics | self.update(batch)
+        with self.keeping_finished_steps(is_update=True):
+            metrics |= kl_metrics | self.learners.update(batch, self.algorithm.loss(state.kl_coefficient), state.step)
         times.append(time.perf_counter())
 
         state.step += 1
@@ -180,7 +199,7 @@ class Trainer:
         samples = [{"step": state.step} | sample for sample in kept_samples(collected, batch, config.log.samples)]
         self.folder.append(metrics=[metrics], samples=samples)
         self.warn(self.monitor.observe(metrics))
-        return metrics
+        return metrics, batch
 
     def collect(self) -> tuple[Rollouts, Rollouts, int]:
         """All that the task gave, what the filters kept, and how many draws it took to fill the batch."""
@@ -210,20 +229,24 @@ class Trainer:
             metrics["entropy/kept"] = metrics["entropy"] if all_kept else scoring.mean_entropy(kept)
         return metrics
 
-    def update(self, batch: Rollouts) -> dict[str, float]:
-        assert self.learner.scheduler is not None
-        self.schedule.begin_step(self.learner.scheduler, self.state.step)
-        loss = self.algorithm.loss(self.state.kl_coefficient)
-        settings = self.config.update
-        return self.learner.update(batch, loss, epochs=settings.epochs, minibatches=settings.minibatches)
-
     def evaluate(self) -> None:
-        if not self.evaluations.is_due(self.state.step, self.config.steps):
+        if not self.evaluations.is_due(self.state.step, self.last_step):
             return
         with self.keeping_finished_steps():
             measured = self.evaluations.measure(self.learner, self.state.step)
-        self.evaluations.record(measured, self.save)
+        figures = self.evaluations.record(measured, self.save)
         self.warn({})
+        if figures is not None:
+            self.call_back("on_evaluate", metrics=figures)
+
+    def call_back(self, event: str, **keywords: Any) -> None:
+        if self.callbacks.has(event):
+            with self.keeping_finished_steps():
+                self.callbacks.call(
+                    event, step=self.state.step, learner=self.learner, folder=self.folder.path, **keywords
+                )
+            if self.callbacks.want_stop():
+                self.last_step = self.state.step
 
     def warn(self, found: dict[str, str]) -> None:
         """Says each of these, and of the task's warnings, once in a run."""
@@ -237,36 +260,64 @@ class Trainer:
         for text in new.values():
             self.display.say(f"Warning: {text}", "yellow")
 
-    def save(self) -> None:
+    def save_if_due(self) -> None:
+        step, every = self.state.step, self.config.checkpoint.every
+        if every and (step % every == 0 or step == self.last_step):
+            self.save()
+
+    def save(self, *, calls_back: bool = True) -> None:
         state = self.state
         if state.step == self._saved_step:
             return
         state.seconds = self.seconds
         state.watch = asdict(self.monitor.memory)
-        self.learner.save(self.folder.checkpoint(state.step), extra=asdict(state))
+        self.learners.save(self.folder.checkpoint(state.step), asdict(state))
         self._saved_step = state.step
         self.folder.prune(self.config.checkpoint.keep)
+        if calls_back:
+            self.call_back("on_save", checkpoint=self.folder.checkpoint(state.step))
 
-    def stop_if_told(self, signal: int) -> None:
-        if signal := max(all_gather(signal)):
+    def stop_if_told(self) -> None:
+        if signal := max(all_gather(self._stop.number)):
             self.save()
-            raise Stopped(signal, f"Stopped and saved after step {self.state.step}. Go on with --resume.")
+            raise self._stopped(signal)
 
     @contextmanager
-    def keeping_finished_steps(self) -> Iterator[None]:
-        """Saves if the block, which must not change the weights, fails."""
-
-        def save(error: Exception) -> None:
-            if self.state.step:
-                self.save()
-                error.add_note(f"The run is saved after step {self.state.step}. Fix the cause and go on with --resume.")
-
-        with on_shared_error(save):  # saving takes all ranks
+    def keeping_finished_steps(self, *, is_update: bool = False) -> Iterator[None]:
+        """Saves if the block fails on any rank, or outlasts a signal. Only an update may change the weights."""
+        with on_shared_error(self._save_after, GivenUp), nullcontext() if is_update else self._stop.interruptible():
             yield
+
+    def _save_after(self, error: BaseException) -> None:
+        step, ahead = self.state.step, self.learners.steps_ahead
+        if any(all_gather(self.learners.is_torn)):
+            return
+        if ahead and step != self._saved_step:
+            text = (
+                f"Step {step + 1} failed midway, so the checkpoint of step {step} holds {ahead} of its optimiser steps."
+            )
+            self.warn({f"partial-step:{step + 1}": text})
+        self.save(calls_back=False)
+        if signal := max(all_gather(self._stop.number if isinstance(error, GivenUp) else 0)):
+            raise self._stopped(signal) from None
+        if step:
+            error.add_note(f"The run is saved after step {step}. Fix the cause and go on with --resume.")
+
+    def _stopped(self, signal: int) -> Stopped:
+        step = self.state.step
+        return Stopped(
+            signal,
+            f"Stopped and saved after step {step}. Go on with --resume."
+            if step
+            else "Stopped before the first step had finished.",
+        )
 
     def finish(self) -> None:
         self.learner.export(self.folder.path / "model", **self.config.export.model_dump(exclude_defaults=True))
-        self.task.finish(self.learner)
+        self.learners.export_critic(self.folder.path)
+        with self.keeping_finished_steps():
+            self.task.finish(self.learner)
+        self.call_back("on_train_end")
         self.evaluations.finish(self.state.step, self.seconds, list(self.warnings.values()))
         self.display.say(
             f"Done in {self.seconds:.0f} s. See {self.folder.path / 'report.html'}; the model is beside it."

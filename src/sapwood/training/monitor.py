@@ -119,7 +119,7 @@ class Monitor:
         )
 
     def _skipped(self, metrics: Metrics) -> str | None:
-        if not metrics.get("skipped"):
+        if not (metrics.get("skipped") or metrics.get("critic/skipped")):
             return None
         return (
             "A step was skipped, as its gradient was not finite. A few are normal while fp16 finds its loss scale; "

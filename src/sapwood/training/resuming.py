@@ -19,6 +19,7 @@ from sapwood.training.schedule import with_length
 # These may change between one start and the next.
 _MAY_CHANGE = re.compile(
     r"steps|epochs|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|sampling\.max_new_tokens|reward\.timeout"
+    r"|callbacks|critic\.lr"
     r"|optim\.(lr|schedule|warmup_steps|warmup_ratio|min_lr_ratio)|update\.(max_tokens|mesh|offload|sequence_parallel)"
     r"|policy\.(device|activation_checkpointing)|(environment|agent)\.(threads|timeout|concurrency)"
 )
@@ -80,7 +81,7 @@ def find_start(folder: Path, earlier: EarlierRun, settings: dict[str, Any]) -> S
             f"Cannot resume {folder}, as the configuration has changed:\n  " + "\n  ".join(refused) + "\n"
             "Change it back, or start a new run with another --out."
         )
-    if summary is not None and summary["steps"] == steps:
+    if summary is not None and steps in (summary["steps"], old["steps"]):  # a callback may have ended it early
         return Start(finished=True)
     if not checkpoints:
         raise ValueError(
@@ -94,11 +95,24 @@ def find_start(folder: Path, earlier: EarlierRun, settings: dict[str, Any]) -> S
 
 def with_earlier_length(config: Config, earlier: EarlierRun) -> Config:
     """`config` with its `epochs` as steps, if the `earlier` run has counted the examples. That takes a model."""
-    if config.epochs is None or earlier.record is None or (earlier.summary is None and not earlier.checkpoints):
+    if config.epochs is None or earlier.record is None:
         return config
-    if (epoch_size := earlier.record["resolved"].get("epoch_size")) is None:
+    if (epoch_size := earlier.record["resolved"].get("epoch_size")) is not None:
+        return with_length(config, epoch_size)
+    if earlier.summary is not None or earlier.checkpoints:
         raise ValueError("This run has no count of its examples, so it cannot go on for `epochs`. Give it `steps`.")
-    return with_length(config, epoch_size)
+    return config
+
+
+def warn_of_other_examples(earlier: EarlierRun, epoch_size: int | None) -> dict[str, str]:
+    """Which prompts fit in the context depends on `sampling.max_new_tokens`, which may have changed."""
+    before = earlier.record["resolved"].get("epoch_size") if earlier.record and earlier.checkpoints else None
+    if before in (None, epoch_size):
+        return {}
+    return {
+        f"examples:{epoch_size}": f"{epoch_size} training examples fit now, and {before} did before. Their order is "
+        "drawn anew, so this epoch may repeat some and skip others."
+    }
 
 
 def with_resolved_settings(config: Config, earlier: EarlierRun) -> Config:

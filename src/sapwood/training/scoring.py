@@ -4,19 +4,22 @@ from collections.abc import Mapping
 
 from sapwood.distributed import all_gather
 from sapwood.learner import Learner
-from sapwood.learner.scores import Scores
+from sapwood.learner.scores import PerToken, Scores
 from sapwood.rollouts import Rollouts
 
 
 class ScoringPasses:
-    """Scores with the policy and the frozen models, and counts the tokens that they compute over all ranks.
+    """Scores with the policy, the frozen models and a critic, and counts the tokens that they compute over all ranks.
 
     `frozen` holds the reference and the teacher, by the column that each fills. Every rank must make every call.
     """
 
-    def __init__(self, learner: Learner, frozen: Mapping[str, Learner] | None = None) -> None:
+    def __init__(
+        self, learner: Learner, frozen: Mapping[str, Learner] | None = None, critic: Learner | None = None
+    ) -> None:
         self._learner = learner
         self.frozen = dict(frozen or {})
+        self.critic = critic
         self.tokens = 0
 
     def by_policy(self, batch: Rollouts, *, entropy: bool = False, sum_pi_squared: bool = False) -> Scores:
@@ -29,6 +32,12 @@ class ScoringPasses:
         scores = self.frozen[column].score(batch.without("routed_experts"))
         self._count(self.frozen[column])
         return scores
+
+    def by_critic(self, batch: Rollouts) -> PerToken:
+        assert self.critic is not None
+        values = self.critic.values(batch.without("routed_experts"))
+        self._count(self.critic)
+        return values
 
     def mean_entropy(self, batch: Rollouts) -> float | None:
         """The policy's exact entropy, averaged over the scored tokens of all ranks."""

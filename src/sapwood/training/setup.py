@@ -1,14 +1,13 @@
 """Putting a run's parts together from its settings, and checking that they fit each other."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sapwood.config import Config
-from sapwood.errors import require
-from sapwood.learner import DamagedCheckpoint, Learner
+from sapwood.learner import Learner
+from sapwood.loading import load_policy
 from sapwood.policies import Policy
 from sapwood.tasks import Task
 from sapwood.tasks.agent import AgentTask
@@ -16,9 +15,9 @@ from sapwood.tasks.prompts import Prompts
 from sapwood.tasks.rollout_file import EvaluatedRolloutFile, RolloutFile
 from sapwood.tasks.supervised import Chats, Pairs
 from sapwood.training.algorithm import Algorithm
+from sapwood.training.learners import split_loss
 from sapwood.training.monitor import Monitor, MonitorMemory, RunFacts
 from sapwood.training.objectives import build_estimator, build_loss, decoupled
-from sapwood.training.schedule import RateSchedule
 
 _TASKS = {"prompts": Prompts, "chats": Chats, "pairs": Pairs}
 
@@ -34,8 +33,12 @@ def build_algorithm(config: Config) -> Algorithm:
     algorithm = Algorithm(loss, estimator, extra_needs=config.advantage.needs, kl=config.kl, filters=config.filter)
     if "teacher_log_probs" in algorithm.needs and config.teacher.model is None and config.data.rollouts is None:
         raise ValueError('`teacher.model` is missing. Name the model to learn from under [teacher]: model = "...".')
-    if algorithm.needs & {"values", "new_values"} and not config.policy.value_head:
-        raise ValueError("This loss or advantage needs a critic. Set `policy.value_head = true`.")
+    if config.critic.model is not None:
+        split_loss(loss)
+        if config.policy.value_head:
+            raise ValueError("`critic.model` and `policy.value_head` each give the run a critic. Keep one.")
+    elif algorithm.needs & {"values", "new_values"} and not config.policy.value_head:
+        raise ValueError("This loss or advantage needs a critic. Set `policy.value_head = true`, or `critic.model`.")
     return algorithm
 
 
@@ -76,26 +79,6 @@ def _refuse_unhonoured(config: Config, kind: type[Task]) -> None:
             )
 
 
-def build_schedule(config: Config) -> RateSchedule:
-    minibatches = min(config.update.minibatches, config.sampling.prompts)  # a group is never split
-    return RateSchedule(config.optim, config.steps, per_step=config.update.epochs * minibatches)
-
-
-def build_learner(config: Config, policy: Policy, schedule: RateSchedule) -> Learner:
-    options = config.optim.model_dump(include={"lr", "betas", "eps", "weight_decay"})
-    optimizer: Any = partial(torch.optim.AdamW, fused=True, **options)
-    if config.optim.quantize:
-        optimizer = partial(require("bitsandbytes", "quantize", "`optim.quantize`").optim.AdamW8bit, **options)
-    return Learner(
-        policy,
-        optimizer=optimizer,
-        scheduler=schedule.scheduler,
-        max_grad_norm=config.optim.max_grad_norm or None,
-        seed=config.seed,
-        **config.update.learner_options(),
-    )
-
-
 def build_monitor(config: Config, algorithm: Algorithm, memory: MonitorMemory) -> Monitor:
     facts = RunFacts(
         steps=config.steps,
@@ -114,23 +97,29 @@ def frozen_models(config: Config, task: Task, policy: Policy, has_reference: boo
     if has_reference:
         frozen["ref_log_probs"] = Learner(policy.reference(), **config.update.learner_options())
     if config.teacher.model is not None and task.teacher is not None:
-        _check_vocabulary(task.teacher.policy.tokenizer, policy.tokenizer)
+        _check_vocabulary("teacher.model", task.teacher.policy.tokenizer, policy.tokenizer)
         frozen["teacher_log_probs"] = task.teacher
     return frozen
 
 
-def _check_vocabulary(teachers: Any, students: Any) -> None:
-    if teachers is None or students is None:
+def load_critic(config: Config, policy: Policy) -> Policy | None:
+    """`critic.model` with a value head, and with the run's `[policy]` and `[lora]` settings."""
+    if config.critic.model is None:
+        return None
+    if policy.actions is not None:
+        raise ValueError("`critic.model` is for language models. For a robot, set `policy.value_head = true`.")
+    if isinstance(config.model, torch.nn.Module) and config.critic.model is config.model:
+        raise ValueError("`critic.model` is the same object as `model`, and both are trained in place. Pass a copy.")
+    options = config.policy_options() | {"revision": config.critic.revision, "value_head": True}
+    with config.project.model(config.critic.model, "critic.model") as source:
+        # A critic never reaches the vocabulary head, which then needs no gradient and no optimiser state.
+        critic = load_policy(source, trainable=lambda name: not name.startswith("lm_head."), **options)
+    _check_vocabulary("critic.model", critic.tokenizer, policy.tokenizer)
+    return critic
+
+
+def _check_vocabulary(key: str, theirs: Any, policys: Any) -> None:
+    if theirs is None or policys is None:
         return
-    if not students.get_vocab().items() <= teachers.get_vocab().items():
-        raise ValueError("`teacher.model` has another vocabulary than `model`, so it cannot score its tokens.")
-
-
-def restore(learner: Learner, checkpoint: Path) -> dict[str, Any]:
-    try:
-        return learner.load(checkpoint)
-    except DamagedCheckpoint as error:
-        earlier = sorted(path.name for path in checkpoint.parent.glob("step-*") if path.name < checkpoint.name)
-        cure = f"go on from {earlier[-1]}" if earlier else "start afresh"
-        error.add_note(f"To {cure}, delete {checkpoint} and pass --resume again.")
-        raise
+    if not policys.get_vocab().items() <= theirs.get_vocab().items():
+        raise ValueError(f"`{key}` has another vocabulary than `model`, so it cannot score its tokens.")
