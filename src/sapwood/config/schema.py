@@ -110,6 +110,7 @@ class Sampling(Section):
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1), BeforeValidator(not_a_flag)] = 0  # -1 is how vLLM writes none
     min_p: Annotated[float, AfterValidator(_no_min_p)] = 0.0
+    routed_experts: bool = False
     lag: Annotated[Whole, Field(le=MAX_LAG)] = 0
     vllm: Vllm = Vllm()
 

@@ -67,6 +67,7 @@ def _refuse_unhonoured(config: Config, kind: type[Task]) -> None:
     is_set = {
         "agent.function": config.agent.function is not None,
         "sampling.lag": sampling.lag > 0,
+        "sampling.routed_experts": sampling.routed_experts,
         "sampling.top_k": sampling.top_k > 0,
         "sampling.top_p": sampling.top_p < 1,
         "sampling.vllm": sampling.sampler == "vllm",
