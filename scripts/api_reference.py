@@ -30,7 +30,7 @@ MODULES = {
     "sapwood.advantages": None,
     "sapwood.correction": None,
     "sapwood.rewards": None,
-    "sapwood.sampling": ["BuiltinSampler", "VLLM", "ConcurrentSampler"],
+    "sapwood.sampling": None,
     "sapwood.tasks": None,
     "sapwood.training": None,
     "sapwood.robots": None,

@@ -23,7 +23,8 @@ def wide_keys(**settings):
 def rows_at_once(policy, **settings):
     with mock.patch.object(PagedModel, "logits", autospec=True, side_effect=PagedModel.logits) as logits:
         batch = sw.sample(policy, [[3, 4]], seed=0, **settings)
-    return batch, [len(call.args[-1].length) for call in logits.call_args_list]
+    spans = [call.args[3] for call in logits.call_args_list]
+    return batch, [len(step.length) for step in spans]
 
 
 @on_stand_in(memory=80 * GIB)

@@ -21,7 +21,8 @@ def test_every_pinned_name_is_on_the_page():
     pinned = {line.partition("(")[0].partition("[")[0] for line in lines}
     listed = {f"{entry.module}.{entry.name}".removeprefix("sapwood.") for entry in api_reference.entries()}
     modules = {path.split(".")[1] for path in api_reference.MODULES if "." in path}
-    # `training.Sampler` refers the reader to `sapwood.Sampler`, where its methods are.
-    assert sw.training.Sampler is sw.Sampler
-    methods_of_alias = {f"training.{name}" for name in listed if name.startswith("Sampler.")}
-    assert pinned - listed - modules - methods_of_alias == set()
+    # These two refer the reader to `sapwood.Sampler`, where its methods are.
+    assert sw.training.Sampler is sw.sampling.Sampler is sw.Sampler
+    methods = [name for name in listed if name.startswith("Sampler.")]
+    methods_of_aliases = {f"{module}.{name}" for module in ("training", "sampling") for name in methods}
+    assert pinned - listed - modules - methods_of_aliases == set()

@@ -38,6 +38,8 @@ def _build_vllm(settings: Sampling, project: Project, max_prompt_tokens: int | N
         arguments["command"] = project.path(arguments["command"], "sampling.vllm.command").absolute()
     if arguments["folder"] is not None:
         arguments["folder"] = project.folder / Path(arguments["folder"]).expanduser()
+    if settings.routed_experts and not arguments["url"]:
+        arguments["args"] = [*arguments["args"], "--enable-return-routed-experts"]
     return VLLM(**arguments, context=(max_prompt_tokens or 1) + settings.max_new_tokens, lag=settings.lag)
 
 
