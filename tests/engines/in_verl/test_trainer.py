@@ -21,7 +21,7 @@ REWARD = """
 def compute_score(solution_str, **_):
     return sum(map(str.isalpha, solution_str)) / 8
 """
-PATIENCE = 900  # seconds; it only ends a hang
+PATIENCE = 600  # seconds; it only ends a hang
 
 
 def write_project(folder):
@@ -74,3 +74,27 @@ def test_three_steps_of_verls_trainer(tmp_path):
     assert steps[-1]["actor/kl_loss"] > 1e-3  # while the reference stayed behind
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoints/global_step_3/actor/huggingface")
     assert relative_error(trained.state_dict(), start.state_dict()) > 1e-3
+
+
+def test_ppo_with_a_critic_and_lora_goes_on_from_its_checkpoint(tmp_path):
+    write_project(tmp_path)
+    flags = [
+        "algorithm.adv_estimator=gae",
+        "algorithm.use_kl_in_reward=true",
+        "actor_rollout_ref.model.lora_rank=8",
+        "actor_rollout_ref.model.lora.merge=true",  # verl 0.9.1 cannot give vLLM 0.33 an adapter
+        "critic.strategy=sapwood",
+        "critic.model.path=model",
+        "critic.ppo_mini_batch_size=2",
+        "+critic.fsdp.mixed_precision.param_dtype=fp32",
+    ]
+    (first,) = train(tmp_path, *flags, "trainer.total_training_steps=1")
+    (tmp_path / "metrics.jsonl").unlink()
+    resumed = train(tmp_path, *flags)
+    assert [step["training/global_step"] for step in resumed] == [2, 3]
+    for step in (first, *resumed):
+        assert min(step["actor/grad_norm"], step["critic/grad_norm"], step["critic/sapwood/tokens_saved"]) > 0
+        assert step["training/rollout_probs_diff_max"] < 1e-4  # so vLLM had each step's weights
+    assert (tmp_path / "checkpoints/global_step_3/actor/lora_adapter/adapter_model.safetensors").exists()
+    # A new adapter changes nothing, so this shows that the saved one was loaded.
+    assert abs(first["actor/reward_kl_penalty"]) < 1e-5 < 1e-3 < abs(resumed[0]["actor/reward_kl_penalty"])
