@@ -9,10 +9,10 @@ import pytest
 import sapwood as sw
 from sapwood.config import Config
 from sapwood.training import Run
-from tests.support.trainer import ROWS, command, save_chat_model, train
+from tests.support.trainer import command, save_chat_model
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["own-task", "own-loop", "configuration", "runs", "rollout-files", "migrating"]
+PAGES = ["own-task", "own-loop", "configuration", "rewards", "runs", "rollout-files", "migrating"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r"^```(python|toml|jsonl) ?(\S*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 EXAMPLES = [(page, *block) for page in PAGES for block in BLOCK.findall((DOCS / f"{page}.md").read_text())]
@@ -36,12 +36,6 @@ def test_example_runs(page, language, name, text, folder, monkeypatch, tmp_path)
         exec(text.replace("steps=20", "steps=1, eval={'limit': 2}").replace("range(10)", "range(1)"), {})
     else:  # a fragment is a change to the first whole configuration
         assert sw.train(name or "config.toml", out=tmp_path, **tomllib.loads(text) | {"steps": 1}).metrics
-
-
-def test_the_wrapper_for_verls_rewards(folder, tmp_path):
-    rows = [row | {"data_source": "any", "reward_model": {"ground_truth": ""}, "extra_info": {}} for row in ROWS]
-    run = train(tmp_path, steps=1, **{"data.train": rows, "reward.functions": f"{folder}/verl_reward.py:reward"})
-    assert run.metrics[0]["reward"] == 1
 
 
 def test_every_setting_is_described():

@@ -116,10 +116,10 @@ def test_an_error_on_one_rank_saves_on_all(place, tmp_path):
     assert saved_steps(tmp_path) == [steps_before(place)]
 
 
-@pytest.mark.parametrize("place", ["advantage", "per_token", "metrics"])
-def test_an_exit_is_an_error_that_names_the_function(place, tmp_path):
+@pytest.mark.parametrize(("place", "name"), [("advantage", "<lambda>"), ("per_token",) * 2, ("metrics",) * 2])
+def test_an_exit_is_an_error_that_names_the_function(place, name, tmp_path):
     for message in on_ranks(2, ending, tmp_path, place, sys.exit):
-        assert "reach` raised SystemExit" in message and "saved after step 1" in message
+        assert f"`{name}` in {__file__} raised SystemExit" in message and "saved after step 1" in message
 
 
 def test_an_exit_before_the_first_step_is_an_error_too(tmp_path):
@@ -127,7 +127,7 @@ def test_an_exit_before_the_first_step_is_an_error_too(tmp_path):
         def warm_up(self, policy):
             sys.exit(0)
 
-    with pytest.raises(ValueError, match=r"Leaves\.warm_up` raised SystemExit"):
+    with pytest.raises(ValueError, match=r"`warm_up` in .* raised SystemExit"):
         train(tmp_path, task=Leaves)
 
 

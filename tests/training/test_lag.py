@@ -11,6 +11,7 @@ import sapwood as sw
 from sapwood.config import Config
 from sapwood.distributed import rank
 from sapwood.tasks import Task
+from sapwood.tasks.lagging import Lookahead
 from sapwood.training import Run
 from tests.support.ranks import on_ranks
 from tests.support.trainer import ROWS, Engine, Scripted, letters, record_updates, train
@@ -66,6 +67,8 @@ def test_a_sampler_with_only_sample_works_beside_the_update(tmp_path, monkeypatc
             if settings["seed"] == second_seed:
                 assert updating.wait(20)
                 sampled_beside.set()
+            if settings["seed"] == first_seed:
+                first_has_begun.set()
             return self.engine.sample(prompts, **settings)
 
     def waiting(self, *arguments, **settings):
@@ -73,7 +76,13 @@ def test_a_sampler_with_only_sample_works_beside_the_update(tmp_path, monkeypatc
         assert sampled_beside.wait(20)
         return update(self, *arguments, **settings)
 
-    second_seed = Task(Config(), tmp_path).seed("train", 1, 0, 0)
+    def in_order(self, index, sample):
+        assert index == 0 or first_has_begun.wait(20)  # or the second could take the sampler, and wait in vain
+        start(self, index, sample)
+
+    first_has_begun, start = threading.Event(), Lookahead.start
+    first_seed, second_seed = (Task(Config(), tmp_path).seed("train", index, 0, 0) for index in (0, 1))
+    monkeypatch.setattr(Lookahead, "start", in_order)
     monkeypatch.setattr(sw.Learner, "update", waiting)
     assert train(tmp_path, sampler=Slow(), **{"sampling.lag": 1}).metrics[1]["lag/max"] == 1
 

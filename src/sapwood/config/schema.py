@@ -230,7 +230,11 @@ class Log(Section):
     samples: Whole = 4
     entropy: bool = False
     ignore: Annotated[
-        list[Literal["equal-rewards", "not-finite", "cut-off", "entropy", "clipped", "sampler", "skipped", "tools"]],
+        list[
+            Literal[
+                "equal-rewards", "not-finite", "cut-off", "entropy", "clipped", "sampler", "skipped", "tools", "none"
+            ]
+        ],
         BeforeValidator(listed),
     ] = Field(default_factory=list)
     tensorboard: bool = False

@@ -1,12 +1,9 @@
 """Failures of one rank, and which of them the others can be told of."""
 
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FrameType
-
-from sapwood.errors import user_code
 
 # While one rank is in these, the others may wait in a collective call on tensors, where no message reaches them.
 _LOCKSTEP = (
@@ -47,18 +44,6 @@ class Failures:
         """Whether the other ranks' next collective call is sure to be a gather of objects."""
         frames = (frame for cause in _causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__))
         return self.is_shared(error) or not is_in_lockstep(frames)
-
-
-@contextmanager
-def exit_as_error() -> Iterator[None]:
-    """`sys.exit` in the block must not pass for the run's success. The error names the function that called it."""
-    try:
-        yield
-    except SystemExit as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        caller = next(frame for frame in reversed(frames) if frame.f_globals.get("__name__") != "_sitebuiltins")
-        with user_code(f"`{caller.f_code.co_qualname}`"):
-            raise
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sapwood.distributed.failures import Failures, Leaving, exit_as_error
-from sapwood.errors import RowError, printable
+from sapwood.distributed.failures import Failures, Leaving
+from sapwood.errors import RowError, naming_exits, printable
 
 T = TypeVar("T")
 
@@ -171,7 +171,7 @@ def on_shared_error(handler: Callable[[BaseException], None], *kinds: type[BaseE
     token = _FAILURES.set(failures)
     try:
         try:
-            with exit_as_error():
+            with naming_exits():
                 yield
             all_gather(None)  # hears of a rank that has left
         except (Exception, *kinds) as error:

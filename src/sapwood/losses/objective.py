@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.distributed.failures import exit_as_error
+from sapwood.errors import naming_exits
 from sapwood.kernels.upload import upload
 from sapwood.losses.aggregation import count, token_weights
 from sapwood.losses.base import Loss, Term
@@ -41,7 +41,7 @@ def needs_scores(loss: Loss, batch: Rollouts, on_policy: bool) -> bool:
     return False
 
 
-@exit_as_error()
+@naming_exits()
 def check_loss(loss: Loss, batch: Rollouts, *, on_policy: bool, skip_zero_advantage: bool) -> np.ndarray:
     """Raises whatever can be found wrong without the model. Returns [R] bool: the rows that must be computed."""
     bound_loss = _BoundLoss(loss, batch, None, on_policy, skip_zero_advantage)
@@ -177,7 +177,7 @@ class Objective(_BoundLoss):
     With `on_policy`, rows that have no `old_log_probs` take the current log-probs.
     """
 
-    @exit_as_error()
+    @naming_exits()
     def __init__(
         self,
         loss: Loss,
@@ -191,7 +191,7 @@ class Objective(_BoundLoss):
         for bound in self._bound:
             self._prepare(bound)
 
-    @exit_as_error()
+    @naming_exits()
     def value(self, index: np.ndarray, outputs: Outputs) -> Tensor:
         """What the tokens at `index` add to the loss, given the model's outputs for them."""
         total = next(iter(outputs.values())).new_zeros((), dtype=torch.float64)
@@ -200,7 +200,7 @@ class Objective(_BoundLoss):
                 total = total + bound.coefficient * weighted_sum(bound.term, tokens, tokens["_weights"])
         return total
 
-    @exit_as_error()
+    @naming_exits()
     def report(self, outputs: Outputs) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         """The loss and metrics, and the [N] statistics behind them, from [N] outputs (any, on skipped rows)."""
         index = np.flatnonzero(self.computed[self.batch.scored_rows])

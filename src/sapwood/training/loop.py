@@ -13,7 +13,7 @@ from transformers import set_seed
 from sapwood import distributed
 from sapwood.config import Config
 from sapwood.distributed import all_gather, on_shared_error, rank, together, world_size
-from sapwood.distributed.failures import exit_as_error
+from sapwood.errors import naming_exits
 from sapwood.rollouts import Rollouts
 from sapwood.runs.folder import EarlierRun, Folder
 from sapwood.runs.results import Run
@@ -43,7 +43,7 @@ from sapwood.training.signals import GivenUp, Stopped, StopRequest, unwinding_on
 def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: bool) -> Run:
     began = time.perf_counter()
     distributed.start()
-    with exit_as_error(), unwinding_on_sigterm(), ExitStack() as stack:
+    with naming_exits(), unwinding_on_sigterm(), ExitStack() as stack:
         folder = Folder(out, name, stack, may_hold_a_run=resume or overwrite)
         display = Display(given.log, speaks=rank() == 0)
         algorithm = setup.build_algorithm(given)

@@ -18,10 +18,10 @@ from sapwood.training.schedule import with_length
 
 # These may change between one start and the next.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|sampling\.max_new_tokens|reward\.timeout"
+    r"steps|epochs|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|sampling\.max_new_tokens"
     r"|callbacks|critic\.lr"
     r"|optim\.(lr|schedule|warmup_steps|warmup_ratio|min_lr_ratio)|update\.(max_tokens|mesh|offload|sequence_parallel)"
-    r"|policy\.(device|activation_checkpointing)|(environment|agent)\.(threads|timeout|concurrency)"
+    r"|policy\.(device|activation_checkpointing)|(environment|agent|reward)\.(threads|timeout|concurrency)"
 )
 
 
