@@ -3,6 +3,9 @@
 import asyncio
 import threading
 
+import pytest
+from openai import OpenAI
+
 from sapwood.models.paged import PagedModel
 from tests.support.trainer import record_updates, train
 
@@ -39,12 +42,24 @@ def test_a_slow_episode_holds_up_no_other_and_changes_no_result(tmp_path, monkey
     assert first["response"] == second["response"] and first["response"][0] != first["response"][1]
 
 
-def test_twelve_turns_sample_little_more_than_their_tokens(tmp_path, monkeypatch):
+def twelve_calls(base_url, api_key, prompt):
+    with OpenAI(base_url=base_url, api_key=api_key) as client:
+        for _ in range(12):
+            said = client.chat.completions.create(model="any", messages=prompt).choices[0].message.content
+            prompt += [{"role": "assistant", "content": said}, {"role": "user", "content": "and once again"}]
+
+
+@pytest.mark.parametrize(
+    "player",
+    [{"environment": {"function": lambda messages: "and once again", "max_turns": 12}}, {"agent": twelve_calls}],
+    ids=["environment", "agent"],
+)
+def test_twelve_turns_sample_little_more_than_their_tokens(player, tmp_path, monkeypatch):
     computed, logits = [], PagedModel.logits
 
-    def counting(self, runner, inputs, spans):
+    def counting(self, runner, inputs, spans, *more):
         computed.append(len(spans.places))
-        return logits(self, runner, inputs, spans)
+        return logits(self, runner, inputs, spans, *more)
 
     def reward(completions):
         batches.append(sum(computed))
@@ -53,8 +68,8 @@ def test_twelve_turns_sample_little_more_than_their_tokens(tmp_path, monkeypatch
 
     seen, batches = record_updates(monkeypatch), []
     monkeypatch.setattr(PagedModel, "logits", counting)
-    environment = {"function": lambda messages: "and once again", "max_turns": 12}
-    run = train(tmp_path, environment=environment, **QUESTION, **{"reward.functions": reward})
-    rows = seen[0][0]
-    tokens = sum(len(row["prompt"] + row["response"]) for row in rows)
+    run = train(tmp_path, **QUESTION | player | {"reward.functions": reward})
+    last_rows = {row["episode"]: row for row in seen[0][0]}
+    tokens = sum(len(row["prompt"] + row["response"]) for row in last_rows.values())
+    print("RESULT", batches, tokens)
     assert run.metrics[0]["sample/turns"] == 12 and 0.8 * tokens < batches[1] <= 1.5 * tokens

@@ -29,7 +29,8 @@ def run(folder, agent, **settings):
     return train(folder, agent=agent, **ONE_STEP | settings)
 
 
-def test_each_row_is_one_call_and_the_update_computes_their_tree(tmp_path, monkeypatch):
+@pytest.mark.parametrize("max_tokens", [None, 256], ids=["one pass", "several passes"])
+def test_each_row_is_one_call_and_the_update_computes_their_tree(max_tokens, tmp_path, monkeypatch):
     def agent(base_url, api_key, task):
         history, calls = [task], []
         for turn in range(20):
@@ -42,7 +43,7 @@ def test_each_row_is_one_call_and_the_update_computes_their_tree(tmp_path, monke
         return len(episodes)
 
     seen, episodes, tokenizer = record_updates(monkeypatch), [], tiny_tokenizer()
-    line = run(tmp_path, agent).metrics[0]
+    line = run(tmp_path, agent, **{"update.max_tokens": max_tokens}).metrics[0]
     batch = seen[0][0]
     assert batch["step"] == [*range(20)] * 2 and batch["episode"] == [0] * 20 + [1] * 20
     for row in batch:
@@ -53,6 +54,7 @@ def test_each_row_is_one_call_and_the_update_computes_their_tree(tmp_path, monke
     assert line["sampler/current/max_abs_diff"] < 1e-4 and line["sample/turns"] == 20
     rows = [row["prompt"] + row["response"] for row in batch]
     tree = len({tuple(row[:length]) for row in rows for length in range(1, len(row) + 1)})
+    assert tree > 2 * 256
     assert 0.8 * tree < line["tokens/computed"] <= 1.1 * tree < line["tokens/rows"] / 3
 
 
