@@ -71,5 +71,4 @@ def test_twelve_turns_sample_little_more_than_their_tokens(player, tmp_path, mon
     run = train(tmp_path, **QUESTION | player | {"reward.functions": reward})
     last_rows = {row["episode"]: row for row in seen[0][0]}
     tokens = sum(len(row["prompt"] + row["response"]) for row in last_rows.values())
-    print("RESULT", batches, tokens)
     assert run.metrics[0]["sample/turns"] == 12 and 0.8 * tokens < batches[1] <= 1.5 * tokens

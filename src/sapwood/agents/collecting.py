@@ -1,9 +1,10 @@
 """From examples to scored rows: sample the episodes, and score them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from sapwood.agents.driving import Job, drive, result_of
 from sapwood.agents.environments import Environment
@@ -28,6 +29,8 @@ class SamplingRequest:
     n: int
     temperature: float
     seed: Callable[..., int]
+    #: `max_new_tokens`, `top_k` and `top_p`, where they are not those of `[sampling]`.
+    changes: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Collector:
@@ -89,9 +92,8 @@ class Collector:
         return min(self._context, requests.context or self._context)
 
     def _turn_settings(self, request: SamplingRequest) -> TurnSettings:
-        if request.temperature == 0:
-            return self._settings.greedy()
-        return replace(self._settings, temperature=request.temperature)
+        settings = replace(self._settings, temperature=request.temperature, **request.changes)
+        return settings.greedy() if request.temperature == 0 else settings
 
     @property
     def _has_turns(self) -> bool:
@@ -170,6 +172,7 @@ class EpisodeCollector(Collector):
             step,
             sampled_ids=[episode.sampled_ids for episode in episodes],
             from_environment=[episode.reward for episode in episodes] if self._environment.has_steps else None,
+            encoder=self.encoder,
         )
 
     def _opening(self, example: Example) -> Opening:

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sapwood.chat.encoding import Encoder, Prompt
 from sapwood.chat.messages import Messages
 from sapwood.data.examples import Example
@@ -26,12 +28,17 @@ class Stretch:
         self._policy_version = sampled["policy_version"]
         # Each is None once a turn has come without it.
         self._per_token: dict[str, list[Any] | None] = {"rollout_log_probs": [], "sampling_mask": []}
+        self._routed_experts: np.ndarray | None = None
         self.add_turn(sampled)
 
     def add_turn(self, sampled: Row) -> None:
         self._extend(sampled["response"], True, sampled)
         self.truncated = bool(sampled.get("truncated"))
-        self._routed_experts = sampled.get("routed_experts")  # they cover the prompt, and so the earlier turns
+        routes, earlier = sampled.get("routed_experts"), self._routed_experts
+        if routes is not None and earlier is not None:
+            # They cover the earlier turns too, which the sampler may have computed again, through other experts.
+            routes = np.concatenate([earlier, routes[len(earlier) :]])
+        self._routed_experts = routes
 
     def add_answer(self, ids: list[int]) -> None:
         self._extend(ids, False, {"rollout_log_probs": [0.0] * len(ids), "sampling_mask": [[]] * len(ids)})

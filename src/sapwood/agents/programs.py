@@ -111,7 +111,8 @@ class AgentCollector(Collector):
         unscored = [episode for episode in episodes if episode.reward is None]
         examples = [episode.example for episode in unscored]
         completions = [copy.deepcopy(episode.messages) for episode in unscored]
-        scores = iter(self._scorer.score(examples, completions, [episode.sampled_ids for episode in unscored], step))
+        ids = [episode.sampled_ids for episode in unscored]
+        scores = iter(self._scorer.score(examples, completions, ids, step, encoder=self.encoder))
         return [
             {"reward": None} | next(scores) if episode.reward is None else {"reward": if_finite(episode.reward)}
             for episode in episodes

@@ -11,7 +11,7 @@ from sapwood.config.schema import Sampling
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.sampling_mask import MAX_KEPT
 
-_SAMPLED_COLUMNS = ("truncated", "rollout_log_probs", "sampling_mask", "routed_experts")
+_SAMPLED_COLUMNS = ("truncated", "rollout_log_probs", "sampling_mask")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class TurnSettings:
     stop: tuple[int | str, ...] = ()
     top_k: int = 0
     top_p: float = 1.0
+    routed_experts: bool = False
 
     @classmethod
     def of(cls, settings: Sampling, encoder: Encoder) -> "TurnSettings":
@@ -30,22 +31,25 @@ class TurnSettings:
         if settings.top_k > MAX_KEPT:
             raise ValueError(f"`sampling.top_k` is {settings.top_k}, and the limit is {MAX_KEPT}.")
         stop = tuple(_stop(given, encoder) for given in settings.stop)
-        return cls(settings.max_new_tokens, settings.temperature, stop, max(settings.top_k, 0), settings.top_p)
+        top_k = max(settings.top_k, 0)
+        return cls(settings.max_new_tokens, settings.temperature, stop, top_k, settings.top_p, settings.routed_experts)
 
     def greedy(self) -> "TurnSettings":
-        return replace(self, temperature=0, top_k=0, top_p=1.0)
+        return replace(self, temperature=0, top_k=0, top_p=1.0, routed_experts=False)
 
     @property
     def is_truncated(self) -> bool:
         return self.top_k > 0 or self.top_p < 1
 
     def keywords(self) -> dict[str, Any]:
-        """For `sample`. A sampler need not know `top_k` and `top_p` unless they are set."""
+        """For `sample`. A sampler need not know `top_k`, `top_p` and `routed_experts` unless they are set."""
         keywords = {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature, "stop": list(self.stop)}
         if self.top_k:
             keywords["top_k"] = self.top_k
         if self.top_p < 1:
             keywords["top_p"] = self.top_p
+        if self.routed_experts:
+            keywords["routed_experts"] = True
         return keywords
 
 
@@ -87,8 +91,12 @@ class Request:
                 "With `sampling.top_k` or `sampling.top_p`, the rows of `sampling.sampler` need a `sampling_mask`. "
                 "Without it the learner would score them under the whole distribution."
             )
+        if self.settings.routed_experts and not rows.has("routed_experts").all():
+            raise ValueError("With `sampling.routed_experts`, the rows of `sampling.sampler` need `routed_experts`.")
         kept = rows.select(*(name for name in _SAMPLED_COLUMNS if name in rows.columns))
-        return [row | {"policy_version": self.version} for row in kept]
+        # Routes stay arrays. As lists they would take about eight times the memory.
+        pairs = zip(kept, rows.column("routed_experts"), strict=True)
+        return [row | {"policy_version": self.version, "routed_experts": routes} for row, routes in pairs]
 
 
 class Requests:

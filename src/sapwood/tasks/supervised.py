@@ -11,6 +11,7 @@ from sapwood.chat.messages import Messages, as_messages, check_messages, prompt_
 from sapwood.config import Config
 from sapwood.data.conversations import as_written, decoded, from_sharegpt
 from sapwood.data.examples import Example, require_column
+from sapwood.data.held_out import HeldOut, by_set, key_of
 from sapwood.data.splits import read_splits
 from sapwood.distributed import together
 from sapwood.learner import Learner
@@ -41,13 +42,14 @@ class _Prepared:
 
     encoder: Encoder
     train: list[Example]
-    held_out: list[Example]
+    held_out: list[HeldOut]
 
 
 class Supervised(TextTask):
     """Trains on replies from the data, and samples nothing."""
 
     on_policy = False
+    honours = frozenset({"eval.sets"})
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config, folder)
@@ -56,7 +58,7 @@ class Supervised(TextTask):
             for example in examples:
                 self.turns(example)  # refuses a malformed one before the model loads
             self.record_content(key, examples)
-        self.held_out = held_out[: config.eval.limit]
+        self.held_out = self.to_evaluate(held_out)
         if config.reward.functions:
             self.warnings["unused-reward"] = f"`reward.functions` is not used: `{config.algorithm}` samples nothing."
         self._prepared = cache(self._prepare)
@@ -94,10 +96,11 @@ class Supervised(TextTask):
                 groups = [self.rows(example, prepared.encoder) for example in examples]
             batch = Rollouts.from_rows(row for rows in groups for row in rows)
             scores = iter(learner.score(batch).log_probs)
-            for rows in groups:
+            for example, rows in zip(examples, groups, strict=True):
                 log_probs = [float(next(scores).sum()) for _ in rows]
                 value = self.held_out_value(log_probs, tokens=sum(len(row["response"]) for row in rows))
-                outcomes.append(Outcome(value, prompt=rows[0]["prompt_text"], response=rows[0]["response_text"]))
+                texts = {"prompt": rows[0]["prompt_text"], "response": rows[0]["response_text"]}
+                outcomes.append(Outcome(value, set=example.set, where=example.where, **texts))
         return outcomes
 
     def rows(self, example: Example, encoder: Encoder) -> list[dict[str, Any]]:
@@ -144,7 +147,9 @@ class Supervised(TextTask):
             return True
 
         train = self.drop_too_long(self.train, fits, limit, "data.train")
-        held_out = self.drop_too_long(self.held_out, fits, limit, "data.eval")
+        held_out: list[HeldOut] = []
+        for name, examples in by_set(self.held_out).items():
+            held_out += self.drop_too_long(examples, fits, limit, key_of(name))
         return _Prepared(encoder, train, held_out)
 
     def _check_tokens(self, response: list[int], text: _Text, encoder: Encoder) -> None:
