@@ -109,6 +109,7 @@ def test_a_call_inside_a_thought_does_not_run(tmp_path):
     [
         ("exit", {}, "SystemExit"),
         ("exit", {"threads": 2}, "SystemExit"),
+        ("slowly", {"timeout": 0.1}, "Timed"),
         ("slowly", {"threads": 8, "timeout": 0.1}, "Timed"),
     ],
 )
@@ -117,11 +118,6 @@ def test_a_tool_that_exits_or_is_late_is_answered_counted_and_warned_of(how, env
     assert messages[1]["content"].startswith(error)
     assert (run.metrics[0]["tools/failed"], run.metrics[0]["tools/timed_out"]) == (8, 8 * (how == "slowly"))
     assert any("Most tool calls failed" in text for text in run.summary["warnings"])
-
-
-def test_a_timeout_that_could_not_be_kept_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"`environment\.timeout` cannot interrupt `work`"):
-        with_tool(tmp_path, "", {"timeout": 1})
 
 
 def test_a_template_that_drops_thoughts_gives_a_row_a_turn(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from sapwood.agents.calling import Caller, bind, is_async, name_of, required_keywords
+from sapwood.agents.calling import Caller, bind, name_of, required_keywords
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
 from sapwood.agents.tools import Tools
@@ -47,8 +47,6 @@ class Environment:
         self.has_steps = isinstance(function, type) and "__call__" not in dir(function)
         if self.has_steps and "step" not in dir(function):
             raise ValueError(f"The environment `{name_of(function)}` needs a method `step` or `__call__`.")
-        if timeout is not None and not threads:
-            self._refuse_plain_functions()
 
     def check(self, columns: Sequence[str]) -> None:
         """Refuses data without a column that the function asks for."""
@@ -57,17 +55,6 @@ class Environment:
                 raise ValueError(
                     f"The environment `{name_of(self.function)}` asks for the column `{name}`, which is missing. "
                     + suggest(name, [*columns, "messages"])
-                )
-
-    def _refuse_plain_functions(self) -> None:
-        answering: Any = self.function
-        if isinstance(answering, type):
-            answering = getattr(answering, "step" if self.has_steps else "__call__")
-        for function in (*self.tools.functions, answering):
-            if function is not None and not is_async(function):
-                raise ValueError(
-                    f"`environment.timeout` cannot interrupt `{name_of(function)}`, which runs on the main thread. "
-                    "Set `environment.threads` to 1 or more, or make it `async`."
                 )
 
 
