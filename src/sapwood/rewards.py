@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import threading
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -242,9 +243,12 @@ def _delimited(answer: str) -> str:
 
 def _equal(given: str | None, answer: Any, ignore_case: bool = False) -> float | None:
     def plain(value: Any) -> str:
-        return str(value).strip().casefold() if ignore_case else str(value).strip()
+        written = unicodedata.normalize("NFC", str(value)).strip()  # macOS may store é as two characters
+        return written.casefold() if ignore_case else written
 
-    if answer is None:
+    # pandas writes a gap in a column of whole numbers as NaN, and then 18 as 18.0.
+    if answer is None or (isinstance(answer, float) and math.isnan(answer)):
         return None
-    right_answers = answer if isinstance(answer, list) else [answer]
+    stored = answer if isinstance(answer, list) else [answer]
+    right_answers = [*stored, *(int(one) for one in stored if isinstance(one, float) and one.is_integer())]
     return float(given is not None and plain(given) in map(plain, right_answers))

@@ -61,7 +61,11 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise ValueError(f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}).") from None
+        # Shown with `ascii`, so that a curly quote or a no-break space cannot pass for the plain one.
+        near = ascii(text[max(0, error.pos - 20) : error.pos + 20])
+        raise ValueError(
+            f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}), near {near}."
+        ) from None
     except (RecursionError, ValueError):
         raise ValueError(f"{path}, line {first_line}: JSON nested too deeply, or with too long a number.") from None
 

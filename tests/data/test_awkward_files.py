@@ -1,16 +1,21 @@
 import errno
 import json
 import os
+import resource
 from contextlib import ExitStack
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import sapwood as sw
 from sapwood.config import load_config
+from sapwood.config.starter import write_project
 from sapwood.data.examples import require_column
 from sapwood.data.sources import read_examples
 from sapwood.runs.folder import Folder
 from sapwood.textfiles import write_lines
-from tests.support.trainer import command
+from tests.support.trainer import chat_model, command
 
 
 def read(folder, name, text):
@@ -34,6 +39,8 @@ def test_a_quote_in_a_tsv_file_never_merges_rows(tmp_path):
         ("a.jsonl", json.dumps([{"prompt": "a"}], indent=1), "array in a `.json` file"),
         ("a.json", '{\n"a": 1,\n"b": }', "line 3: not valid JSON"),
         ("a.jsonl", '{"a": 1},\n{"a": 2}', "line 1: not valid JSON"),
+        ("a.jsonl", '```json\n{"a": 1}\n```', "line 1: not valid JSON .* near '```json'"),
+        ("a.json", "[{\u201ca\u201d: 1}]", r"near '\[{\\u201ca"),
         ("a.jsonl", '{"prompt": ' + "[" * 400 + "]" * 400 + "}", "line 1 is nested too deeply"),
     ],
     ids=lambda value: value[:20],
@@ -86,3 +93,26 @@ def test_a_failed_write_names_its_file(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old\n"]
     with ExitStack() as stack, pytest.raises(OSError, match=r"No space left.*metrics\.jsonl"):
         Folder(tmp_path / "run", "run", stack).append(metrics=[{"step": 1}])
+
+
+@pytest.mark.parametrize("name", ["rollouts.jsonl", "project", "checkpoint", "export"])
+def test_whatever_is_written_is_named_when_there_is_no_room(name, tmp_path):
+    learner = sw.Learner(sw.load_policy(chat_model()))
+    rollouts = sw.Rollouts.from_rows([{"prompt": [1] * 100, "response": [2]}])
+    write = {"rollouts.jsonl": rollouts.save, "project": write_project, "checkpoint": learner.save}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large") as raised:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            write.get(name, learner.export)(tmp_path / name)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(tmp_path / name) in str(raised.value)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_a_parquet_file_that_is_damaged_inside_is_named(tmp_path):
+    pq.write_table(pa.table({"prompt": ["a"] * 100}), path := tmp_path / "a.parquet")
+    path.write_bytes(b"PAR1" + b"\xff" * 30 + path.read_bytes()[34:])
+    with pytest.raises(ValueError, match=r"a\.parquet is a damaged Parquet file"):
+        read_examples(path)

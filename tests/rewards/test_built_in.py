@@ -36,3 +36,8 @@ def test_the_maths_reward_works_off_the_main_thread():
     with ThreadPoolExecutor(2) as pool:
         graded = pool.map(lambda n: rewards.Math()([r"\boxed{1/2}", "é", "1"], answer=[n, 1, None]), [0.5, 2])
     assert list(graded) == [[1, 0, None], [0, 0, None]]
+
+
+def test_an_answer_is_the_same_however_it_was_saved():
+    answers = ["cafe\u0301", 18.0, 18.0, [1.5, 2.0], 1.5, float("nan")]
+    assert rewards.Exact()(["caf\u00e9", "18", "18.0", "2", "1", "nan"], answer=answers) == [1, 1, 1, 1, 0, None]

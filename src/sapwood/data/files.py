@@ -127,7 +127,10 @@ def _parquet_rows(path: Path) -> Rows:
     except (ValueError, OSError) as error:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
     check_size(path, sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups)))
-    return numbered(file.read().to_pylist())
+    try:
+        return numbered(file.read().to_pylist())
+    except (ValueError, OSError) as error:  # its footer was whole
+        raise ValueError(f"{path} is a damaged Parquet file: {printable(error)}") from None
 
 
 READERS: dict[str, Callable[[Path], Rows]] = {
