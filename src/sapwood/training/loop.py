@@ -1,9 +1,8 @@
 """The training loop, and its steps."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from transformers import set_seed
 
 from sapwood import distributed
 from sapwood.config import Config
-from sapwood.distributed import all_gather, on_shared_error, rank, together, world_size
+from sapwood.distributed import all_gather, rank, together, world_size
 from sapwood.errors import naming_exits
 from sapwood.rollouts import Rollouts
 from sapwood.runs.folder import EarlierRun, Folder
@@ -23,6 +22,7 @@ from sapwood.training.algorithm import Algorithm
 from sapwood.training.callbacks import Callbacks
 from sapwood.training.display import Display
 from sapwood.training.evaluation import Evaluations
+from sapwood.training.keeping import Keeper, State
 from sapwood.training.learners import Learners
 from sapwood.training.monitor import MonitorMemory
 from sapwood.training.optimizers import build_optimizer
@@ -37,7 +37,7 @@ from sapwood.training.resuming import (
 from sapwood.training.samples import kept_samples
 from sapwood.training.schedule import with_length
 from sapwood.training.scoring import ScoringPasses
-from sapwood.training.signals import GivenUp, Stopped, StopRequest, unwinding_on_sigterm
+from sapwood.training.signals import unwinding_on_sigterm
 
 
 def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: bool) -> Run:
@@ -75,18 +75,6 @@ def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: boo
         return Run(folder.path, trainer.learner.policy)
 
 
-@dataclass
-class State:
-    """What a checkpoint keeps beside the learner. With the seed, it fixes everything that is drawn afterwards."""
-
-    step: int = 0
-    draws: int = 0
-    seconds: float = 0.0
-    kl_coefficient: float = 0.0
-    watch: dict[str, Any] = field(default_factory=dict)  # the monitor's memory
-    wandb_id: str | None = None
-
-
 class Trainer:
     """Loads the models, from `checkpoint` if there is one, and takes a run through its steps."""
 
@@ -106,7 +94,6 @@ class Trainer:
         self.display = display
         self._resumed = checkpoint is not None
         self._origin = origin_of(config)
-        self._stop = StopRequest()
         self.callbacks = Callbacks(config.callbacks, config.project)
         optimizer = build_optimizer(config.optim, config.project)
 
@@ -128,8 +115,8 @@ class Trainer:
             self.state = State(**self.learners.load(checkpoint))
         self.monitor = setup.build_monitor(config, algorithm, MonitorMemory(**self.state.watch))
         self.last_step = config.steps  # unless a callback stops the run
-        self._saved_step = self.state.step
         self._clock_zero = began - self.state.seconds
+        self.keeper = Keeper(self.learners, folder, config.checkpoint.keep, self._state_now, self.warn)
         self.evaluations = Evaluations(config, task, folder, display)
         self.warnings: dict[str, str] = {}
 
@@ -159,7 +146,7 @@ class Trainer:
         state = self.state
         self.call_back("on_train_begin")
         self.evaluate()
-        with self._stop.listening():
+        with self.keeper.signals.listening():
             with self.display.progress(state.step, self.last_step) as advance:
                 while state.step < self.last_step:
                     metrics, batch = self.step()
@@ -178,7 +165,7 @@ class Trainer:
         config, state = self.config, self.state
         scoring = ScoringPasses(self.learner, self.frozen, self.learners.critic)
         times = [time.perf_counter()]
-        with self.keeping_finished_steps():
+        with self.keeper.on_failure():
             collected, batch, draws = self.collect()
             metrics = {"step": state.step + 1, **self.describe(collected, batch, scoring)}
             times.append(time.perf_counter())
@@ -186,7 +173,7 @@ class Trainer:
                 batch, scoring, kl_coefficient=state.kl_coefficient, on_policy=self.task.on_policy
             )
             times.append(time.perf_counter())
-        with self.keeping_finished_steps(is_update=True):
+        with self.keeper.on_failure(is_update=True):
             metrics |= kl_metrics | self.learners.update(batch, self.algorithm.loss(state.kl_coefficient), state.step)
         times.append(time.perf_counter())
 
@@ -232,7 +219,7 @@ class Trainer:
     def evaluate(self) -> None:
         if not self.evaluations.is_due(self.state.step, self.last_step):
             return
-        with self.keeping_finished_steps():
+        with self.keeper.on_failure():
             measured = self.evaluations.measure(self.learner, self.state.step)
         figures = self.evaluations.record(measured, self.save)
         self.warn({})
@@ -241,7 +228,7 @@ class Trainer:
 
     def call_back(self, event: str, **keywords: Any) -> None:
         if self.callbacks.has(event):
-            with self.keeping_finished_steps():
+            with self.keeper.on_failure():
                 self.callbacks.call(
                     event, step=self.state.step, learner=self.learner, folder=self.folder.path, **keywords
                 )
@@ -265,57 +252,19 @@ class Trainer:
         if every and (step % every == 0 or step == self.last_step):
             self.save()
 
-    def save(self, *, calls_back: bool = True) -> None:
-        state = self.state
-        if state.step == self._saved_step:
-            return
-        state.seconds = self.seconds
-        state.watch = asdict(self.monitor.memory)
-        self.learners.save(self.folder.checkpoint(state.step), asdict(state))
-        self._saved_step = state.step
-        self.folder.prune(self.config.checkpoint.keep)
-        if calls_back:
-            self.call_back("on_save", checkpoint=self.folder.checkpoint(state.step))
+    def save(self) -> None:
+        if (checkpoint := self.keeper.save()) is not None:
+            self.call_back("on_save", checkpoint=checkpoint)
 
     def stop_if_told(self) -> None:
-        if signal := max(all_gather(self._stop.number)):
+        if signal := max(all_gather(self.keeper.signals.number)):
             self.save()
-            raise self._stopped(signal)
-
-    @contextmanager
-    def keeping_finished_steps(self, *, is_update: bool = False) -> Iterator[None]:
-        """Saves if the block fails on any rank, or outlasts a signal. Only an update may change the weights."""
-        with on_shared_error(self._save_after, GivenUp), nullcontext() if is_update else self._stop.interruptible():
-            yield
-
-    def _save_after(self, error: BaseException) -> None:
-        step, ahead = self.state.step, self.learners.steps_ahead
-        if any(all_gather(self.learners.is_torn)):
-            return
-        if ahead and step != self._saved_step:
-            text = (
-                f"Step {step + 1} failed midway, so the checkpoint of step {step} holds {ahead} of its optimiser steps."
-            )
-            self.warn({f"partial-step:{step + 1}": text})
-        self.save(calls_back=False)
-        if signal := max(all_gather(self._stop.number if isinstance(error, GivenUp) else 0)):
-            raise self._stopped(signal) from None
-        if step:
-            error.add_note(f"The run is saved after step {step}. Fix the cause and go on with --resume.")
-
-    def _stopped(self, signal: int) -> Stopped:
-        step = self.state.step
-        return Stopped(
-            signal,
-            f"Stopped and saved after step {step}. Go on with --resume."
-            if step
-            else "Stopped before the first step had finished.",
-        )
+            raise self.keeper.stopped(signal)
 
     def finish(self) -> None:
         self.learner.export(self.folder.path / "model", **self.config.export.model_dump(exclude_defaults=True))
         self.learners.export_critic(self.folder.path)
-        with self.keeping_finished_steps():
+        with self.keeper.on_failure():
             self.task.finish(self.learner)
         self.call_back("on_train_end")
         self.evaluations.finish(self.state.step, self.seconds, list(self.warnings.values()))
@@ -327,3 +276,6 @@ class Trainer:
     def seconds(self) -> float:
         """Since the run first began, without the time that it lay stopped."""
         return time.perf_counter() - self._clock_zero
+
+    def _state_now(self) -> State:
+        return replace(self.state, seconds=self.seconds, watch=asdict(self.monitor.memory))
