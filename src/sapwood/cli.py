@@ -23,6 +23,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a setting. Repeatable.")
+]
+_Best = Annotated[bool, typer.Option("--best", help="Of a run, take the checkpoint that `checkpoint.best` kept.")]
+
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -40,9 +45,7 @@ def train(
         ),
     ],
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a setting. Repeatable.")
-    ] = None,
+    assignments: _Assignments = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that the folder holds.")] = False,
 ) -> None:
@@ -57,6 +60,51 @@ def train(
         # The extra arguments are what follows the first in `--set a=1 b=2`.
         settings = load_config(config, *parse_assignments([*(assignments or ()), *context.args]))
         start(settings, config, out, resume=resume, overwrite=overwrite)
+
+
+@app.command("eval", context_settings={"allow_extra_args": True})
+def evaluate(
+    context: typer.Context,
+    config: Annotated[str, typer.Argument(metavar="RECIPE_OR_FILE", help="The settings, as for `sapwood train`.")],
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="A hub name, a model, an export, a run or a checkpoint. By default `model`."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The results' folder. By default a new one under runs/.")] = None,
+    assignments: _Assignments = None,
+    best: _Best = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the evaluation that --out holds.")] = False,
+) -> None:
+    """Evaluate a model on held-out data, without training."""
+    with _plain_errors():
+        from sapwood.config.loading import load_config, parse_assignments
+
+        settings = load_config(config, *parse_assignments([*(assignments or ()), *context.args]))
+        from sapwood.training import eval_command  # only now torch: the settings are sound
+
+        eval_command.evaluate(settings, Path(config).stem, model, out, best=best, overwrite=overwrite)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def export(
+    context: typer.Context,
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="Or an earlier export.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA adapter into the weights.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. By default, as it was trained.")] = None,
+    best: _Best = False,
+    assignments: _Assignments = None,
+) -> None:
+    """Write a folder that transformers and vLLM load."""
+    with _plain_errors():
+        from sapwood.config.loading import parse_assignments
+
+        overrides = parse_assignments([*(assignments or ()), *context.args])
+        from sapwood.training import export_command
+
+        stored = export_command.export(source, out, overrides, merge=merge, dtype=dtype, best=best)
+    step = "" if stored.run is None else f", with the weights after step {stored.step}"
+    typer.echo(printable(f"Wrote {out}{step}."))
 
 
 @app.command()

@@ -54,6 +54,10 @@ def check_is_no_file(folder: Path) -> None:
         raise ValueError(f"{folder} is a file. Give the name of a folder.")
 
 
+def holds_anothers_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _ENTRY_POINTS) and not (folder / _RECORD).exists()
+
+
 def publish(folder: Path, write: Callable[[Path], None]) -> None:
     """Puts what `write` writes into `folder`, in place of what an earlier call put there. Other files stay."""
     check_is_no_file(folder)

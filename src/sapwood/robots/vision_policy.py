@@ -53,7 +53,7 @@ class VisionPolicy(LanguagePolicy):
     def export(
         self, folder: Path, weights: dict[str, Tensor], merge: bool = False, dtype: torch.dtype | None = None
     ) -> None:
-        super().export(folder, weights, merge)
+        super().export(folder, weights, merge, dtype)
         self.actions.save(folder)
 
 

@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from filelock import FileLock, Timeout
 
 from sapwood.distributed import all_gather, rank, together
-from sapwood.runs.results import EVAL_SAMPLES, FORMAT, LOGS, VERSION, Run, write_report
+from sapwood.runs.results import EVAL_SAMPLES, FORMAT, LOGS, VERSION, Run, is_evaluation, write_report
 from sapwood.textfiles import write_lines, writing
 
 P = ParamSpec("P")
@@ -51,8 +51,17 @@ class EarlierRun:
 class Folder:
     """Holds the folder's lock until `stack` closes. With no `path` it takes runs/NAME, runs/NAME-2, ..."""
 
-    def __init__(self, path: Path | None, name: str, stack: ExitStack, *, may_hold_a_run: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        name: str,
+        stack: ExitStack,
+        *,
+        may_hold_a_run: bool = False,
+        is_evaluation: bool = False,
+    ) -> None:
         self._stack = stack
+        self._is_evaluation = is_evaluation
         self.path = self._claim(path, name, may_hold_a_run)
 
     @_on_first_rank
@@ -68,7 +77,13 @@ class Folder:
             raise ValueError(f"--out must be a folder, and {path} is a file.")
         if foreign := _foreign(path):
             raise ValueError(f"{path} already holds {foreign}, which a run would replace. Choose another --out.")
+        record = Run(path).record
+        if record is not None and is_evaluation(record) != self._is_evaluation:
+            held = "an evaluation" if is_evaluation(record) else "a training run"
+            raise ValueError(f"{path} holds {held}, which would be lost. Choose another --out.")
         if not may_hold_a_run and not _is_free(path):
+            if self._is_evaluation:
+                raise ValueError(f"{path} already holds an evaluation. Pass --overwrite, or name another --out.")
             raise ValueError(
                 f"{path} already holds a run. Go on with --resume, replace it with --overwrite, or name another --out."
             )

@@ -1,6 +1,5 @@
 """One self-contained page about one run or several. It has no script, and everything in it is escaped."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,9 +8,10 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from sapwood.runs import charts
+from sapwood.runs import charts, tables
 from sapwood.runs.charts import Series, chart
 from sapwood.runs.intervals import format_interval
+from sapwood.runs.tables import Line, Lines
 from sapwood.textfiles import read_text
 
 _MAIN_CHARTS = {
@@ -22,11 +22,8 @@ _MAIN_CHARTS = {
     "rewards/uniform": "Groups with equal rewards",
     "time/step": "Seconds a step",
 }
-_PHASES = {"time/collect": "Sampling and rewards", "time/prepare": "Advantages", "time/update": "Updates"}
-_SAMPLED_STEPS = 4
-
-
-Lines = list[dict[str, Any]]
+# At ratio 1 a policy loss is minus the mean advantage, which is often 0 but for rounding.
+_ROUNDING_IN_A_LOSS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,7 @@ class RunContents:
     folder: Path
     record: dict[str, Any]
     finished: bool
+    is_evaluation: bool
     metrics: Lines
     evals: Lines
     samples: Lines
@@ -46,14 +44,19 @@ def render(runs: Sequence[RunContents]) -> str:
     views = [_view(run) for run in runs]
     if len({view["name"] for view in views}) < len(views):
         views = [view | {"name": str(run.folder)} for view, run in zip(views, runs, strict=True)]
-    logged = {name for run in runs for line in run.metrics for name in line}
-    other_names = sorted(logged - {"step", *_MAIN_CHARTS})
+    logged = sorted({name for run in runs for line in run.metrics for name in line} - {"step"})
+    constants = {name: value for name in logged if (value := _constant(runs, name)) is not None}
+    functions = {name: f"Reward: {name.removeprefix('reward/')}" for name in logged if name.startswith("reward/")}
+    main = (functions if len(functions) > 1 else {}) | _MAIN_CHARTS  # a single function's curve is the reward's
+    others = {name: name for name in logged if name not in main}
     return _template().render(
         runs=views,
         frame=charts,
         headline=_headline_chart(runs),
-        main=_metric_charts(runs, _MAIN_CHARTS),
-        others=_metric_charts(runs, {name: name for name in other_names}),
+        by_set=_set_charts(runs),
+        main=_metric_charts(runs, main, constants),
+        others=_metric_charts(runs, others, constants),
+        constants=constants,
     )
 
 
@@ -61,80 +64,94 @@ def _points(run: RunContents, name: str) -> list[tuple[float, float]]:
     return [(line["step"], line[name]) for line in run.metrics if isinstance(line.get(name), int | float)]
 
 
-def _metric_charts(runs: Sequence[RunContents], titles: dict[str, str]) -> list[dict[str, Any]]:
-    drawn = [chart(title, [Series(_points(run, name)) for run in runs]) for name, title in titles.items()]
+def _constant(runs: Sequence[RunContents], name: str) -> float | None:
+    """The metric's value, if it is the same at every step of every run. A chart of it would say nothing."""
+    values = [value for run in runs for _, value in _points(run, name)]
+    if not values:
+        return None
+    largest = max(map(abs, values))
+    if name.rpartition("/")[2] == "loss" and largest < _ROUNDING_IN_A_LOSS:
+        return 0.0
+    return values[0] if max(values) - min(values) <= 1e-9 * largest else None
+
+
+def _metric_charts(runs: Sequence[RunContents], titles: dict[str, str], constants: dict[str, float]) -> Lines:
+    varying = {name: title for name, title in titles.items() if name not in constants}
+    drawn = [chart(title, [Series(_points(run, name)) for run in runs]) for name, title in varying.items()]
     return [one for one in drawn if one is not None]
 
 
-def _headline_chart(runs: Sequence[RunContents]) -> dict[str, Any] | None:
+def _intervals(figures: dict[int, Line | None]) -> list[tuple[float, float, float, float]]:
+    """From the figures at each step."""
+    return [
+        (step, own["reward"], *(own["reward"] if own[end] is None else own[end] for end in ("low", "high")))
+        for step, own in figures.items()
+        if own is not None and own["reward"] is not None
+    ]
+
+
+def _headline_chart(runs: Sequence[RunContents]) -> Line | None:
     """The held-out measure, and beside it each step's reward if that is the same thing."""
+    if not any(run.metrics for run in runs):
+        return None
     measure = runs[0].record["measure"]
     series = []
     for run in runs:
-        bounded = [line for line in run.evals if line["low"] is not None]
-        intervals = [(line["step"], line["reward"], line["low"], line["high"]) for line in bounded]
+        intervals = _intervals({line["step"]: line for line in run.evals})
         series.append(Series(_points(run, "reward") if measure == "reward" else [], intervals))
     title = f"Held-out {measure}"
     if measure == "reward":
-        title = "Reward: each step's (line), and held out with its 95% interval (dots)"
+        has_dots = any(one.intervals for one in series)
+        title = "Reward: each step's (line), and held out with its 95% interval (dots)" if has_dots else "Reward"
     return chart(title, series, height=380 if len(runs) > 1 else 200)
+
+
+def _set_charts(runs: Sequence[RunContents]) -> Lines:
+    """Where there are several sets, and more evaluations than the two that the table has."""
+    names = dict.fromkeys(name for run in runs for line in run.evals for name in tables.sets_of(line))
+    if len(names) < 2 or max(len(run.evals) for run in runs) < 3:
+        return []
+    drawn = []
+    for name in names:
+        of_runs = [_intervals({line["step"]: tables.sets_of(line).get(name) for line in run.evals}) for run in runs]
+        drawn.append(chart(f"Held out: {name}", [Series([one[:2] for one in own], own) for own in of_runs]))
+    return [one for one in drawn if one is not None]
 
 
 @cache
 def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"interval": format_interval, "number": lambda x: "none" if x is None else f"{x:.3f}"}
+    environment.filters |= {
+        "interval": format_interval,
+        "number": lambda x: "none" if x is None else f"{x:z.3f}",
+        "seconds": lambda x: f"{x:,.0f} s" if x >= 100 else f"{x:.3g} s" if x >= 0.001 else "under 0.001 s",
+    }
     return environment.from_string(read_text(Path(__file__).with_name("report.html")))
 
 
 def _view(run: RunContents) -> dict[str, Any]:
     """What the template reads of one run."""
     metrics, evals = run.metrics, run.evals
-
-    def total(name: str) -> float:
-        return sum(line.get(name) or 0 for line in metrics)
-
-    before = evals[0] if evals and evals[0]["step"] == 0 else None
-    after = evals[-1] if evals and evals[-1]["step"] else None
-    phases = {label: total(name) for name, label in _PHASES.items()}
-    phases["Evaluation"] = sum(line["seconds"] for line in evals)
-    rows = total("tokens/rows")
-    computed = total("tokens/computed")  # with the scoring passes, which `rows` leaves out: savings are a lower bound
+    before = evals[0] if evals and evals[0]["step"] == 0 and not run.is_evaluation else None
+    after = evals[-1] if evals and evals[-1] is not before else None
+    rows = sum(line["tokens/rows"] for line in metrics)
+    # With the scoring passes, which `rows` leaves out: savings are a lower bound.
+    computed = sum(line["tokens/computed"] for line in metrics)
     return run.record | {
         "name": run.folder.resolve().name,
-        "metrics": metrics,
+        "steps": len(metrics),
         "finished": run.finished,
+        "is_evaluation": run.is_evaluation,
         "before": before,
         "after": after,
-        "compared": list(zip(before["samples"], after["samples"], strict=False)) if before and after else [],
-        "samples": _from_a_few_steps(run.samples),
+        "best": next((line for line in reversed(evals) if line.get("best")), None),
+        "sets": tables.set_rows(before, after),
+        "compared": tables.compared_samples(before, after),
+        "groups": tables.sampled_groups(run.samples),
         "warnings": run.warnings,
-        "phases": phases,
+        "phases": tables.step_phases(metrics, run.record["settings"]["sampling.prompts"]),
+        "evaluating": sum(line["seconds"] for line in evals),
         "rows": rows,
         "computed": computed,
-        "seconds_saved": max(0.0, rows - computed) * _seconds_per_token(metrics),
+        "seconds_saved": max(0.0, rows - computed) * tables.seconds_per_token(metrics),
     }
-
-
-def _from_a_few_steps(samples: Lines) -> Lines:
-    """The samples of the first step, the last, and some evenly between."""
-    steps = sorted({sample["step"] for sample in samples})
-    if not steps:
-        return []
-    places = (round(part * (len(steps) - 1) / (_SAMPLED_STEPS - 1)) for part in range(_SAMPLED_STEPS))
-    shown = {steps[place] for place in places}
-    return [sample for sample in samples if sample["step"] in shown]
-
-
-def _seconds_per_token(metrics: Lines) -> float:
-    """What one more token costs to score or train on. The mean overstates it, since the optimiser's time is fixed."""
-    lines = metrics[1:] or metrics  # the first step also pays for warming up
-    tokens = [line["tokens/computed"] for line in lines]
-    seconds = [line["time/prepare"] + line["time/update"] for line in lines]
-    if not sum(tokens):
-        return 0.0
-    mean = sum(seconds) / sum(tokens)
-    if len(tokens) < 5 or max(tokens) < 2 * min(tokens):
-        return mean
-    slope = statistics.linear_regression(tokens, seconds).slope
-    return slope if 0 < slope < mean else mean

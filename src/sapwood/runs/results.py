@@ -16,6 +16,8 @@ FORMAT, VERSION = "sapwood-run", 1
 LOGS = ("metrics", "evals", "samples", "warnings")
 #: A folder with one file for each evaluation. They are too large to be read with the logs.
 EVAL_SAMPLES = "eval-samples"
+#: The `kind` in the record of a folder that `sapwood eval` wrote.
+EVALUATION = "evaluation"
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class Run:
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 640px; border: 0"></iframe>'
 
 
+def is_evaluation(record: dict[str, Any]) -> bool:
+    return record.get("kind") == EVALUATION
+
+
 def write_report(folders: Sequence[Path]) -> Path:
     """Writes report.html, about all the runs, into the first folder."""
     runs = [Run(Project(Path()).path(folder, "sapwood report")) for folder in folders]
@@ -106,4 +112,10 @@ def _contents(run: Run) -> RunContents:
     record = run.record
     if record is None:
         raise ValueError(f"{run.folder} holds no run: it has no run.json. Name the folder that `sapwood train` wrote.")
-    return RunContents(run.folder, record, finished=run.summary is not None, **{name: run.log(name) for name in LOGS})
+    return RunContents(
+        run.folder,
+        record,
+        finished=run.summary is not None,
+        is_evaluation=is_evaluation(record),
+        **{name: run.log(name) for name in LOGS},
+    )

@@ -14,7 +14,7 @@ class Sample:
     """One attempt at an item. `functions` holds each reward function's own value, without its weight.
 
     An episode of several turns has them in `turns`, each with its `role` and `text`. One that was left out has a
-    `problem`.
+    `problem`. `reward_notes` is the text that the reward functions gave beside their numbers.
     """
 
     response: str
@@ -23,6 +23,7 @@ class Sample:
     truncated: bool = False
     turns: list[dict[str, str]] = field(default_factory=list)
     problem: str | None = None
+    reward_notes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,4 +60,5 @@ def sample_of(rows: Sequence[Mapping[str, Any]]) -> Sample:
         functions=functions,
         truncated=bool(last.get("truncated")),
         turns=[turn for row in rows for turn in row.get("turns_text") or ()],
+        reward_notes=last.get("reward_notes") or {},
     )

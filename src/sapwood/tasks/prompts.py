@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from sapwood import advantages
@@ -17,7 +16,9 @@ from sapwood.agents.scoring import Scorer, load_rewards
 from sapwood.chat.messages import as_messages, prompt_of
 from sapwood.chat.tools import check_tool_use
 from sapwood.config import Config
+from sapwood.config.evaluation import ONLY_SET
 from sapwood.data.examples import Example, columns_of
+from sapwood.data.held_out import HeldOut, by_set, key_of
 from sapwood.data.splits import prompt_key, read_splits
 from sapwood.distributed import rank, together, world_size
 from sapwood.learner import Learner
@@ -27,6 +28,7 @@ from sapwood.tasks.base import Draw, Outcome
 from sapwood.tasks.lagging import Lookahead
 from sapwood.tasks.samplers import RunSampler, build_sampler
 from sapwood.tasks.text import EVAL_CHUNK, TextTask, context_length
+from sapwood.tasks.transcripts import add_turns, outcome_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Prepared:
 
     collector: Collector
     train: list[Example]
-    held_out: list[Example]
+    held_out: list[HeldOut]
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,17 @@ class _Sampled:
 
 
 class Prompts(TextTask):
-    honours = frozenset({"sampling.lag", "sampling.top_k", "sampling.top_p", "sampling.vllm"})
+    honours = frozenset(
+        {
+            "sampling.lag",
+            "sampling.routed_experts",
+            "sampling.top_k",
+            "sampling.top_p",
+            "sampling.vllm",
+            "eval.sets",
+            "eval.sampling",
+        }
+    )
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config, folder)
@@ -59,7 +71,9 @@ class Prompts(TextTask):
             [project.load(tool, "environment.tools") for tool in config.environment.tools],
             **config.environment.model_dump(include={"max_turns", "threads", "timeout", "concurrency"}),
         )
-        sampler = build_sampler(config.sampling, project, config.data.max_prompt_tokens)
+        longest = max(map(self._max_new_tokens, [None, ONLY_SET, *config.eval.sets]))
+        sampling = config.sampling.model_copy(update={"max_new_tokens": longest})  # which a server needs room for
+        sampler = build_sampler(sampling, project, config.data.max_prompt_tokens)
         self._sampler = RunSampler(sampler, lags=config.sampling.lag > 0)
         self._lookahead: Lookahead[_Sampled] = Lookahead(self._sampler.requests)
         self._needs_greedy_reward = "reward_baseline" in self._estimator_needs()
@@ -74,11 +88,11 @@ class Prompts(TextTask):
         self.scorer = Scorer(functions, prompt_column=config.data.prompt, columns=columns, max_steps=config.steps)
         self._check_examples("data.train", self.train)
         self._check_examples("data.eval", held_out)
-        self.held_out = held_out[: config.eval.limit]
+        self.held_out = self.to_evaluate(held_out)
         self._warn_of_leaks()
         self._prepared = cache(self._prepare)
 
-    def read(self) -> tuple[list[Example], list[Example]]:
+    def read(self) -> tuple[list[Example], list[HeldOut]]:
         """The training and the held-out examples."""
         config = self.config
         return read_splits(config.data, config.eval, self._prompt_of, config.project)
@@ -114,6 +128,7 @@ class Prompts(TextTask):
                     sampled = self._sample_draw(prepared, draw.index, requests)
             groups = self._score(prepared.collector, sampled.groups, self.config.sampling.temperature, steps_done)
             greedy = prepared.collector.score(sampled.greedy, 0, steps_done)
+            self._note(*self.scorer.review())
         for group_id, rows in zip(sampled.group_ids, groups, strict=True):
             for row in rows:
                 row["group"] = group_id
@@ -127,30 +142,40 @@ class Prompts(TextTask):
         self._sampler.close()
 
     def evaluate(self, learner: Learner, step: int) -> list[Outcome]:
-        held_out = self._prepared(learner.policy).held_out
         outcomes = []
-        for first in range(0, len(held_out), EVAL_CHUNK):
-            # The same seed at every step: what differs between evaluations is the weights, not the luck.
-            request = self._request(self.config.eval.n, "eval", first)
-            if self.config.eval.temperature is not None:
-                request = replace(request, temperature=self.config.eval.temperature)
-            groups = self._scored_groups(learner, self.share(held_out[first : first + EVAL_CHUNK]), request, step)
-            if not self._has_rewards:
-                self._reward_by_teacher(learner, [row for rows in groups for row in rows])
-            outcomes += [_outcome(rows) for rows in groups if rows]
+        for name, held_out in by_set(self._prepared(learner.policy).held_out).items():
+            changes = self.config.eval.sampling_of(name)
+            n, temperature = changes.pop("n"), changes.pop("temperature", self.config.sampling.temperature)
+            for first in range(0, len(held_out), EVAL_CHUNK):
+                # The same seed at every step: what differs between evaluations is the weights, not the luck.
+                request = replace(self._request(n, "eval", first), temperature=temperature, changes=changes)
+                examples = self.share(held_out[first : first + EVAL_CHUNK])
+                groups, rows = self._scored_groups(learner, examples, request, step)
+                if not self._has_rewards:
+                    self._reward_by_teacher(learner, [row for own in rows for row in own])
+                outcomes += map(outcome_of, examples, groups, rows)
         return outcomes
+
+    def _max_new_tokens(self, held_out_set: str | None) -> int:
+        """In that set's evaluation, or with None in training."""
+        own = {} if held_out_set is None else self.config.eval.sampling_of(held_out_set)
+        return own.get("max_new_tokens", self.config.sampling.max_new_tokens)
 
     def _check_samplers_context(self, prepared: Prepared) -> None:
         """A server may take less than the model, and a long prompt would then end the run when its turn came."""
         context, collector = self._sampler.context, prepared.collector
-        if context is None or (room := context - self.config.sampling.max_new_tokens) >= collector.max_prompt_tokens:
+        if context is None:
             return
-        for example in (*prepared.train, *prepared.held_out):
-            if not collector.encoder.fits(collector.conversation(example), example, room):
-                raise ValueError(
-                    f"{example.where}: the prompt and `sampling.max_new_tokens` do not fit vLLM's context of {context} "
-                    f"tokens. Raise its --max-model-len, or set `data.max_prompt_tokens = {room}`."
-                )
+        parts: dict[str | None, Sequence[Example]] = {None: prepared.train}
+        for name, examples in (parts | by_set(prepared.held_out)).items():
+            length = self._max_new_tokens(name)
+            key = "sampling.max_new_tokens" if length == self._max_new_tokens(None) else "eval.max_new_tokens"
+            for example in examples if (room := context - length) < collector.max_prompt_tokens else ():
+                if not _fits(collector, room, example):
+                    raise ValueError(
+                        f"{example.where}: the prompt and `{key}` do not fit vLLM's context of {context} "
+                        f"tokens. Raise its --max-model-len, or set `data.max_prompt_tokens = {room}`."
+                    )
 
     @property
     def _has_rewards(self) -> bool:
@@ -164,7 +189,7 @@ class Prompts(TextTask):
         self.environment.check(columns_of(examples))
 
     def _try_out(self, learner: Learner, examples: Sequence[Example], n: int) -> list[list[Row]]:
-        groups = self._scored_groups(learner, self.share(examples), self._request(n, "rehearsal"), steps_done=0)
+        _, groups = self._scored_groups(learner, self.share(examples), self._request(n, "rehearsal"), steps_done=0)
         with together():
             if self.config.sampling.lag and any(row["rollout_log_probs"] is None for rows in groups for row in rows):
                 raise ValueError(
@@ -197,21 +222,28 @@ class Prompts(TextTask):
 
     def _scored_groups(
         self, learner: Learner, examples: Sequence[Example], request: SamplingRequest, steps_done: int
-    ) -> list[list[Row]]:
-        """The rows of each example, sampled at the current weights. Every rank must call it."""
+    ) -> tuple[list[Group], list[list[Row]]]:
+        """The episodes and the rows of each example, sampled at the current weights. Every rank must call it."""
         collector = self._prepared(learner.policy).collector
         self._sampler.update_weights(learner, steps_done)
         with together():
             with self._sampler.sampling() as requests:
                 groups = collector.sample(examples, requests, request)
-            return self._score(collector, groups, request.temperature, steps_done)
+            return groups, self._score(collector, groups, request.temperature, steps_done)
 
     def _score(self, collector: Collector, groups: list[Group], temperature: float, steps_done: int) -> list[list[Row]]:
-        counts, warnings = collector.review([episode for group in groups for episode in group])
+        self._note(*collector.review([episode for group in groups for episode in group]))
+        rows = collector.score(groups, temperature, steps_done)
+        self._note(*self.scorer.review())
+        for group, own in zip(groups, rows, strict=True):
+            add_turns(group, own)
+        return rows
+
+    def _note(self, counts: dict[str, int], warnings: dict[str, str]) -> None:
         for name, count in counts.items():
             self.totals[name] += count
-        self.warnings |= {key: text for key, text in warnings.items() if key not in self.config.log.ignore}
-        return collector.score(groups, temperature, steps_done)
+        ignored = self.config.log.ignore
+        self.warnings |= {key: text for key, text in warnings.items() if key.partition(":")[0] not in ignored}
 
     def _reward_by_teacher(self, learner: Learner, rows: list[Row]) -> None:
         assert self.teacher is not None
@@ -227,7 +259,15 @@ class Prompts(TextTask):
             encoder, self.environment, self.scorer, self.config.sampling, context_length(policy)
         )
         train = self.drop_too_long(self.train, collector.fits, collector.max_prompt_tokens, "data.train")
-        held_out = self.drop_too_long(self.held_out, collector.fits, collector.max_prompt_tokens, "data.eval")
+        held_out: list[HeldOut] = []
+        for name, examples in by_set(self.held_out).items():
+            if (room := context_length(policy) - self._max_new_tokens(name)) < 1:
+                raise ValueError(
+                    f"`max_new_tokens` is {self._max_new_tokens(name)} for `{key_of(name)}`, which leaves no room for "
+                    f"a prompt: the limit is the model's context of {context_length(policy)} tokens."
+                )
+            room = min(room, collector.max_prompt_tokens)
+            held_out += self.drop_too_long(examples, partial(_fits, collector, room), room, key_of(name))
         if self.environment.tools.functions:
             self.warnings |= check_tool_use(encoder, as_messages(collector.conversation((train or held_out)[0])))
         is_plain_text = bool(train) and isinstance(collector.conversation(train[0]), str)
@@ -268,8 +308,5 @@ class Prompts(TextTask):
             )
 
 
-def _outcome(rows: list[Row]) -> Outcome:
-    """One held-out prompt's mean reward, with its first sample."""
-    rewards = [row["reward"] for row in rows if not row.get("step") and row["reward"] is not None]
-    reward = fmean(rewards) if rewards else None
-    return Outcome(reward, prompt=rows[0]["prompt_text"], response=rows[0]["response_text"])
+def _fits(collector: Collector, room: int, example: Example) -> bool:
+    return collector.encoder.fits(collector.conversation(example), example, room)

@@ -62,7 +62,7 @@ class RolloutFile(TextTask):
 class EvaluatedRolloutFile(RolloutFile, Prompts):
     """Trains as `RolloutFile` does, and evaluates on `data.eval` as `Prompts` does."""
 
-    honours = Prompts.honours - {"sampling.lag"}
+    honours = Prompts.honours - {"sampling.lag", "sampling.routed_experts"}
 
     def read(self) -> tuple[list[Example], list[HeldOut]]:
         return [], read_held_out(self.config.data, self.config.eval, self.config.project)

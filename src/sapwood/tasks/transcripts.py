@@ -1,14 +1,42 @@
-"""Who said what in an episode of several turns, for people to read."""
+"""From scored episodes to what people read: who said what, and how each attempt at a held-out prompt went."""
 
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
+from statistics import fmean
 
-from sapwood.agents.episodes import Episode
+from sapwood.agents.episodes import Episode, Group, Row
+from sapwood.data.held_out import HeldOut
+from sapwood.tasks.outcomes import Outcome, Sample, sample_of
 
 
-def add_turns(episode: Episode, rows: Sequence[dict[str, Any]]) -> None:
-    """Gives the `rows` of an episode of several turns the column `turns_text`: who said what in each."""
+def outcome_of(example: HeldOut, group: Group, rows: Sequence[Row]) -> Outcome:
+    samples = [
+        sample_of(own) if own else Sample("", None, problem=episode.problem or "The prompt is too long.")
+        for episode, own in _with_rows(group, rows)
+    ]
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    return Outcome(
+        fmean(rewards) if rewards else None,
+        prompt=rows[0]["prompt_text"] if rows else "",
+        response=samples[0].response,
+        set=example.set,
+        samples=samples,
+        where=example.where,
+    )
+
+
+def add_turns(group: Group, rows: Sequence[Row]) -> None:
+    """Gives the `rows` of each episode of several turns the column `turns_text`: who said what in each."""
+    for episode, own in _with_rows(group, rows):
+        _add_turns(episode, own)
+
+
+def _with_rows(group: Group, rows: Sequence[Row]) -> Iterator[tuple[Episode, list[Row]]]:
+    remaining = iter(rows)
+    return ((episode, list(islice(remaining, len(episode.stretches)))) for episode in group)
+
+
+def _add_turns(episode: Episode, rows: Sequence[Row]) -> None:
     if sum(len(stretch.transcript) for stretch in episode.stretches) < 2:
         return
     seen = rows[0]["prompt_text"]

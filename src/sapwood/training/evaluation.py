@@ -9,12 +9,12 @@ from typing import Any
 from transformers import set_seed
 
 from sapwood.config import Config
-from sapwood.config.evaluation import ONLY_SET
 from sapwood.distributed import all_gather, rank
 from sapwood.errors import suggest
 from sapwood.learner import Learner
 from sapwood.runs.folder import Folder
 from sapwood.runs.intervals import format_interval
+from sapwood.runs.tables import sets_of
 from sapwood.tasks import Outcome, Task
 from sapwood.training.display import Display
 from sapwood.training.figures import grouped, summarise
@@ -42,10 +42,8 @@ class Evaluations:
         self._lines: dict[int, dict[str, Any]] = {}
 
     def resume(self, lines: Sequence[dict[str, Any]]) -> None:
-        """Goes on from these lines of evals.jsonl. Those of sapwood 0.1.0 are of one set, and do not say so."""
-        for line in lines:
-            only_set = {ONLY_SET: {name: line[name] for name in ("reward", "low", "high", "n")}}
-            self._lines[line["step"]] = {"sets": only_set} | line
+        """Goes on from these lines of evals.jsonl."""
+        self._lines = {line["step"]: line | {"sets": sets_of(line)} for line in lines}
 
     def is_due(self, step: int, last_step: int) -> bool:
         """Before the first step, after the last, and every `eval.every`."""

@@ -11,7 +11,7 @@ from sapwood.advantages.episodes import Episodes
 from sapwood.rollouts import Rollouts
 from sapwood.tasks.outcomes import sample_of
 
-_SHOWN = ("prompt_text", "response_text", "turns_text", "reward", "truncated", "advantages", "mask", "group")
+_SHOWN = ("prompt_text", "response_text", "turns_text", "truncated", "advantages", "mask", "group")
 
 
 def kept_samples(collected: Rollouts, prepared: Rollouts, count: int) -> list[dict[str, Any]]:
@@ -29,7 +29,7 @@ def kept_samples(collected: Rollouts, prepared: Rollouts, count: int) -> list[di
 def _samples(batch: Rollouts, count: int) -> Iterator[dict[str, Any]]:
     episodes = Episodes(batch, "the trainer")
     rows_of = np.split(episodes.row_order, np.cumsum(episodes.sizes)[:-1])
-    columns = {name: batch.column(name) for name in batch.columns if name in _SHOWN or name.startswith("reward/")}
+    columns = {name: batch.column(name) for name in batch.columns if name in _SHOWN or name.startswith("reward")}
     groups: dict[int, list[list[dict[str, Any]]]] = {}
     for rows in rows_of:
         episode = [{name: column[row] for name, column in columns.items()} for row in rows]

@@ -1,0 +1,111 @@
+"""Which weights a path stands for: a model's, a run's or a checkpoint's."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sapwood.checkpoint.storage import MANIFEST
+from sapwood.config import Config
+from sapwood.config.project import HUB_NAME, Project
+from sapwood.runs.folder import step_of
+from sapwood.runs.results import Run, is_evaluation
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Weights after `step` steps of `run`, if they are a run's.
+
+    `model` is what `load_policy` opens. A `checkpoint` has only weights, which go into that model. Where there is
+    no `model`, one must be built from the settings.
+    """
+
+    model: str | Path | None = None
+    checkpoint: Path | None = None
+    run: Run | None = None
+    step: int = 0
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return (self.run and self.run.record) or {"settings": {}, "resolved": {}}
+
+    def settings(self) -> dict[str, Any]:
+        """The run's settings as `load_config` takes them, with the precision that `auto` became."""
+        settings: dict[str, Any] = {}
+        for key, value in self.record["settings"].items():
+            section, _, rest = key.partition(".")
+            if section == "lora" and rest:
+                name, is_table, pattern = rest.partition(".")  # a pattern has dots of its own
+                lora = settings.setdefault("lora", {})
+                lora[name] = lora.get(name, {}) | {pattern: value} if is_table else value
+            elif section in Config.model_fields:
+                settings[key] = value
+        if self.run is not None:
+            # An empty [lora] leaves no key. peft's `runtime_config` is an object, which changes no weight.
+            (settings.setdefault("lora", {}) or {}).pop("runtime_config", None)
+            settings["policy.precision"] = self.record["resolved"]["precision"]
+        return settings
+
+    def project(self) -> Project:
+        """Where the run's configuration lay. If that is not recorded, or has moved, the run's folder is near it."""
+        if self.run is None:
+            return Project(Path())
+        recorded = [Path(self.record["project"])] if "project" in self.record else []
+        folders = [*recorded, *self.run.folder.resolve().parents[:2]]
+        model = self.record["settings"].get("model")
+        with_model = [
+            folder for folder in folders if model and not Path(model).is_absolute() and (folder / model).is_dir()
+        ]
+        return Project(next(folder for folder in (*with_model, *folders) if folder.is_dir()))
+
+    def source(self, key: str) -> str | Path | None:
+        """The run's `model` or `tokenizer`, or None if it had none, was given an object, or the files are gone."""
+        name = self.record["settings"].get(key)
+        recorded = self.record.get("sources", {}).get(key, name)
+        if recorded is None:
+            return None
+        if "sources" in self.record and not Path(recorded).is_absolute():
+            return recorded  # a hub name
+        found = self.project().find(recorded) or self.project().find(name)
+        # Older runs name an object by its class, which could pass for a hub name without an owner.
+        return found or (name if "sources" not in self.record and "/" in name and HUB_NAME.fullmatch(name) else None)
+
+
+def find_stored(path: str | PathLike[str], best: bool = False) -> Stored:
+    """For a run, its last weights, or else its `best`. `path` is a folder that exists, or a hub name."""
+    run = Run(Path(path))
+    if (record := run.record) is not None:
+        if is_evaluation(record):
+            raise ValueError(f"{path} holds an evaluation, which has no weights. Name a run, a checkpoint or a model.")
+        return _best_of(run) if best else _last_of(run, record["settings"])
+    if best:
+        raise ValueError(f"--best is for a run's folder, and {path} has no run.json.")
+    if not (Path(path) / MANIFEST).is_file():
+        return Stored(model=path if isinstance(path, str) else Path(path))
+    checkpoint = Path(path).resolve()
+    run = Run(checkpoint.parent.parent)
+    is_a_runs = checkpoint in run.checkpoints and run.record is not None
+    return _at(run, checkpoint) if is_a_runs else Stored(checkpoint=checkpoint)
+
+
+def _best_of(run: Run) -> Stored:
+    if run.best_checkpoint is None:
+        raise ValueError(f"{run.folder} has no best checkpoint. A run keeps one with `checkpoint.best = true`.")
+    return _at(run, run.best_checkpoint)
+
+
+def _last_of(run: Run, settings: dict[str, Any]) -> Stored:
+    if (summary := run.summary) is not None and (run.folder / "model").is_dir():
+        last = run.checkpoint(summary["steps"])
+        if settings.get("export.dtype") in (None, "fp32") or not last.is_dir():  # else the export is rounded
+            return Stored(run.folder / "model", None, run, summary["steps"])
+    if not run.checkpoints:
+        raise ValueError(f"{run.folder} holds no weights: it has neither a checkpoint nor a finished model.")
+    return _at(run, run.checkpoints[-1])
+
+
+def _at(run: Run, checkpoint: Path) -> Stored:
+    """The run's own export has all that a checkpoint lacks, unless the adapter was merged into it."""
+    export = run.folder / "model"
+    fits = export.is_dir() and not (run.record or {})["settings"].get("export.merge")
+    return Stored(export if fits else None, checkpoint, run, step_of(checkpoint))

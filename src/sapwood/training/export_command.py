@@ -1,0 +1,97 @@
+"""`sapwood export`: from a run, a checkpoint or a model to a folder that transformers and vLLM load."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from sapwood import distributed
+from sapwood.checkpoint.folders import holds_anothers_model
+from sapwood.config import Config, load_config
+from sapwood.config.project import Project
+from sapwood.learner import Learner
+from sapwood.loading import load_policy
+from sapwood.models.export import export_dtype
+from sapwood.policies import Policy
+from sapwood.policies.value_head import VALUE_HEAD_FILE
+from sapwood.runs.stored import Stored, find_stored
+from sapwood.tasks.text import TextTask
+from sapwood.training import setup
+
+# All that the model of a built-in text task depends on, beside `[policy]`.
+_TEXT_KEYS = ("model", "tokenizer", "lora", "data.chat_template", "data.template_options")
+_BUILDING_SECTIONS = ("model", "tokenizer", "lora", "policy", "data", "task")
+_TEXT_TASKS = (None, "prompts", "chats", "pairs")
+
+
+def export(
+    source: Path, out: Path, overrides: Sequence[Mapping[str, Any]], *, merge: bool, dtype: str | None, best: bool
+) -> Stored:
+    """`overrides` change the settings that the run recorded. Returns what was exported."""
+    export_dtype(dtype)  # refuses an unknown one before the model loads
+    distributed.start()
+    stored = find_stored(Project(Path()).path(source, "sapwood export"), best)
+    if holds_anothers_model(out):
+        raise ValueError(f"{out} holds a model that sapwood did not export, which would be lost. Name another folder.")
+    given = {key for override in overrides for key in override}
+    is_built = stored.model is None or "model" in given
+    for key in sorted(given):
+        if key.partition(".")[0] not in (_BUILDING_SECTIONS if is_built else ("policy",)):
+            raise ValueError(f"`{key}` would not change the export of {source}. Leave it out.")
+    if "model" in given and stored.checkpoint is None:
+        raise ValueError(f"`model` is the model that a checkpoint's weights go into. Name a checkpoint, not {source}.")
+
+    if is_built:
+        learner = Learner(_built(stored, overrides, given))
+    else:
+        learner = Learner(_opened(Path(str(stored.model)), _config(stored, overrides, keys=())))
+    if stored.checkpoint is not None:
+        learner.load(stored.checkpoint)
+    learner.export(out, merge, dtype)
+    return stored
+
+
+def _config(stored: Stored, overrides: Sequence[Mapping[str, Any]], keys: tuple[str, ...] | None) -> Config:
+    """From the run's `[policy]` and those `keys`, or with None from all of its settings."""
+    settings = stored.settings()
+    if keys is not None:
+        settings = {key: value for key, value in settings.items() if key.startswith(("policy.", *keys))}
+    settings.pop("epochs", None)  # `steps` says what they came to
+    settings |= {key: stored.source(key) for key in ("model", "tokenizer") if key in settings}
+    # The host has the most room, but bitsandbytes quantises where the run did.
+    settings["policy.device"] = "auto" if settings.get("policy.quantize") else "cpu"
+    # A file in the run's folder must not decide that a model's code is run.
+    settings["policy.trust_remote_code"] = False
+    config = load_config(None, settings, *overrides)
+    config._folder = stored.project().folder
+    return config
+
+
+def _opened(folder: Path, config: Config) -> Policy:
+    has_value_head = config.policy.value_head or (folder / VALUE_HEAD_FILE).exists()
+    options = config.policy_options() | {"revision": None, "value_head": has_value_head}
+    return load_policy(folder, **options)
+
+
+def _built(stored: Stored, overrides: Sequence[Mapping[str, Any]], given: set[str]) -> Policy:
+    """The policy as the run made it. A built-in text task needs no data for that, and runs none of the user's code."""
+    recorded = stored.record["settings"]
+    if stored.run is None and "model" not in given:
+        raise ValueError(
+            f"{stored.checkpoint} is not in a run's folder, so nothing says which model it fits. Name that with "
+            "--set model=NAME, and give any `lora` settings in the same way."
+        )
+    for key in ("model", "tokenizer"):
+        if recorded.get(key) is not None and stored.source(key) is None and key not in given:
+            raise ValueError(
+                f"The run's `{key}` ({recorded[key]}) has moved or was a Python object, and a checkpoint holds only "
+                f"weights. Name its folder with --set {key}=FOLDER."
+            )
+    folder = Path() if stored.run is None else stored.run.folder
+    if recorded.get("task.name") in _TEXT_TASKS:
+        text_task = TextTask(_config(stored, overrides, _TEXT_KEYS), folder)
+        policy = text_task.load_policy()
+        text_task.encoder_for(policy)  # gives it the run's chat template and end tokens
+        return policy
+    with closing(setup.build_task(_config(stored, overrides, None), folder, compares_groups=False)) as task:
+        return task.load_policy()

@@ -1,0 +1,50 @@
+"""What the report shows, and what it leaves out."""
+
+import re
+
+import pytest
+
+from sapwood.runs.tables import step_phases
+from tests.evaluation.test_sets import Listening, only_hard, right, rows
+from tests.support.trainer import Scripted, record_updates, train
+from tests.training.test_command_line import Page
+
+
+def charts(run):
+    return [attributes["aria-label"] for tag, attributes in Page(run.folder / "report.html").tags if tag == "svg"]
+
+
+def test_it_shows_each_set_and_function_and_no_flat_chart(tmp_path):
+    name = "<script>hard"
+    settings = {"data.eval": {"easy": rows("easy", 2), name: rows("hard", 2)}, "reward.functions": [right, only_hard]}
+    run = train(tmp_path, sampler=Listening(), **settings | {"eval.every": 1, "eval.n": 4, "loss.aggregate": "row"})
+    page = Page(tmp_path / "report.html")
+    text = re.sub(r"\s+", " ", page.text)
+    assert "script" not in dict(page.tags)
+    assert f"{name}2 0.500 0.500 to 0.500" in text and "right2 0.250" in text and "pass@2 0.500 → 0.500" in text
+    assert f"Held out: {name}, by step" in charts(run)
+    assert max(abs(line["loss"]) for line in run.metrics) < 1e-6 and "loss 0" in text
+    assert "Seconds a step, by step" in charts(run) and "Loss, by step" not in charts(run)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_kept_samples_are_one_groups_with_the_advantages_that_were_trained_on(algorithm, tmp_path, monkeypatch):
+    def length(completion_ids):
+        return [len(ids) for ids in completion_ids]
+
+    seen, sampler = record_updates(monkeypatch), Scripted(lambda text, number: "z" * (number + 1))
+    settings = {"reward.functions": [length], "log.samples": 2}
+    run = train(tmp_path, steps=1, algorithm=algorithm, sampler=sampler, **settings)
+    best, worst = samples = run.log("samples")
+    own = [row for row in seen[0][0] if row["group"] == best["group"]]
+    tokens = [row["advantages"] if algorithm == "ppo" else [row["advantages"]] for row in own]
+    trained = {row["response_text"]: sum(values) / len(values) for row, values in zip(own, tokens, strict=True)}
+    assert best["prompt"] == worst["prompt"] and len(trained) == 4
+    assert [sample["advantage"] for sample in samples] == pytest.approx([max(trained.values()), min(trained.values())])
+    assert trained[best["response"]] == pytest.approx(best["advantage"])
+    assert f"advantage {best['advantage']:+.2f}" in Page(tmp_path / "report.html").text
+
+
+def test_the_time_of_rewards_counts_every_draw_of_a_step():
+    line = {"time/collect": 10, "time/reward": 2, "time/prepare": 1, "time/update": 3, "groups/collected": 24}
+    assert list(step_phases([line], prompts_per_draw=8).values()) == [4, 6, 1, 3]
