@@ -57,12 +57,14 @@ class TreeAttend:
         # A copy, so that what kernels derive from it on the device goes with this pass, and not with the whole plan.
         self._mask = replace(mask)
         self._prefix, self._record, self._path, self._checkpointing = prefix, record, path, checkpointing
+        # Fixed here, since a layer that is computed again must take the same path after the recording has ended.
+        self._stands_alone = prefix is None and not record
         self.states: dict[Hashable, Tensor] = {}
         self.recurrence = TreeRecurrence(mask, prefix, record)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
         mask, prefix = self._mask, self._prefix
-        if prefix is None and not self._record:
+        if self._stands_alone:
             return range_attention(query, key, value, mask, **settings)
         # Under autocast a norm or a rotation may leave keys in fp32, which a GPU's kernel would round in a copy.
         own = {(layer, "key"): key.to(value.dtype), (layer, "value"): value}
