@@ -8,8 +8,9 @@ SAPWOOD_ENGINES ?= .engines
 quickstart: .venv/.core
 	$(BIN)/sapwood train lookup
 
+# Most tests use tiny models, which gain more from a second process than from a second thread.
 test: .venv/.dev
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 # The tests that need a real engine. Each engine is installed by its script in tests/engines.
 test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed $(SAPWOOD_ENGINES)/libero/.installed \
