@@ -76,6 +76,7 @@ def test_dapo_keeps_the_groups_that_are_partly_right(project, tmp_path, monkeypa
 
     updates = record_updates(monkeypatch)
     settings = {"sampling.prompts": 4, "sampling.n": 4, "sampling.max_new_tokens": 4096}
+    settings["eval.sets.aime24.top_p"] = 1  # a script has no distribution to cut
     run = sw.train(project("dapo_math"), out=tmp_path / "run", sampler=Scripted(script), **settings)
     assert len(run.metrics) == 2 and min(line["reward/length"] for line in run.metrics) < 0
     for batch, _ in updates:

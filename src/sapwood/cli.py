@@ -41,7 +41,7 @@ def train(
     config: Annotated[
         str,
         typer.Argument(
-            metavar="RECIPE_OR_FILE", help="A TOML file, or a built-in recipe: lookup, quiz, agent, metaworld."
+            metavar="RECIPE_OR_FILE", help="A TOML file, or a built-in recipe: lookup, quiz, agent, metaworld, libero."
         ),
     ],
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
@@ -104,7 +104,7 @@ def export(
 
         stored = export_command.export(source, out, overrides, merge=merge, dtype=dtype, best=best)
     step = "" if stored.run is None else f", with the weights after step {stored.step}"
-    typer.echo(printable(f"Wrote {out}{step}."))
+    typer.echo(printable(f"Wrote {out}{step}. {stored.caveat or ''}".rstrip()))
 
 
 @app.command()

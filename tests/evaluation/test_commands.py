@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -14,11 +15,12 @@ from sapwood.training import Run
 from tests.released import programs
 from tests.robots.test_episodes import train_reaching
 from tests.support.ranks import on_ranks
-from tests.support.trainer import TEMPLATE, command, train, write_project
+from tests.support.trainer import ROWS, TEMPLATE, command, letters, train, write_project
 
 IDS = torch.tensor([[1, 20, 30, 40]])
 LORA = {"r": 2, "target_modules": ["v_proj", "q_proj"], "alpha_pattern": {"layers.0.self_attn.v_proj": 40}}
 SETTINGS = {"eval.every": 1, "checkpoint.every": 1, "checkpoint.keep": 3, "optim.lr": 0.1}
+ONE_STEP = {"data": ROWS, "reward": letters, "steps": 1, "sampling": {"prompts": 1, "n": 2, "max_new_tokens": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +140,8 @@ def test_a_robots_run_is_exported_and_evaluated(tmp_path):
         ("eval config.toml --model full --best", "has no best checkpoint"),
         ("eval config.toml --set eval.limit=0", "Nothing is held out"),
         ("export full model", "holds a model that sapwood did not export"),
+        ("export full/checkpoints/step-000001 full/model", "holds a run's own weights"),
+        ("export full lora/checkpoints/step-000001", "holds a run's own weights"),
         ("export ful out", "Did you mean `full`?"),
         ("export . out", "holds no model"),
         ("export full out --dtype int8", "Choose from: fp32, bf16, fp16"),
@@ -201,3 +205,55 @@ def test_two_ranks_give_what_one_does(project):
     for samples, weights in on_ranks(2, on_each_rank, project):
         assert samples == want_samples and [sample["set"] for sample in samples] == ["all"] * 8 + ["one"]
         torch.testing.assert_close(weights, want_weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]])
+def test_an_export_never_replaces_the_base_of_its_adapter(flags, project):
+    succeed("export", project / "full", "base")
+    run = sw.train(model="base", lora={"r": 2}, out="tuned", **ONE_STEP)
+    for source in (run.folder, run.folder / "model"):
+        assert "were trained from, which would be lost" in command("export", source, "base", *flags).output
+    with pytest.raises(ValueError, match="holds the adapter's base model"):
+        sw.Learner(run.policy).export("base")
+    torch.testing.assert_close(*(load_file(f"{path}/model.safetensors") for path in ("base", project / "full/model")))
+
+
+def test_a_new_evaluation_leaves_a_model_in_its_folder(project):
+    succeed("eval", project / "config.toml", "--out", "out")
+    succeed("export", project / "full", "out/model")
+    succeed("eval", project / "config.toml", "--model", "out/model", "--out", "out", "--overwrite")
+    assert Path("out/model/model.safetensors").exists() and texts(Path("out"), 0) == texts(project / "full", 3)
+
+
+def test_eval_follows_the_runs_length_and_says_how_it_differs_from_the_runs_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    progress = """
+    def progress(completions, trainer_state):
+        return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+    """
+    config = write_project(tmp_path, progress)
+    text = config.read_text().replace('eval = "eval.jsonl"', "").replace("letters", "progress")
+    config.write_text(text.replace("steps = 3", "epochs = 0.25") + "[eval]\nshare = 0.5\nlimit = 2\n")
+    succeed("train", config, "--out", "run", "--set", "checkpoint.every=0", "export.dtype=bf16")
+    assert "rounded to bf16" in succeed("export", "run", "wide", "--dtype", "fp32")
+    for limit, warnings in {2: ["rounded"], 8: ["rounded", "leak"]}.items():
+        succeed("eval", config, "--model", "run", "--out", "out", "--overwrite", "--set", f"eval.limit={limit}")
+        assert [line["key"] for line in Run(Path("out")).log("warnings")] == warnings
+        assert Run(Path("out")).summary["after"]["reward"] == 1
+
+
+def test_an_exit_in_a_users_task_is_no_success(project):
+    (project / "task.py").write_text(
+        "import sys, sapwood\nclass Leaves(sapwood.tasks.Task):\n    def load_policy(self):\n        sys.exit(0)\n"
+    )
+    result = command("eval", project / "config.toml", "--set", "task.name=task.py:Leaves")
+    assert result.exit_code == 1 and "`load_policy`" in result.output and "SystemExit" in result.output
+
+
+def test_an_override_replaces_the_held_out_sets(project):
+    config = project / "config.toml"
+    text = config.read_text().replace('"eval.jsonl"', '{ old = "eval.jsonl" }')
+    config.write_text(text + "[eval.sets.old]\nn = 2\n")
+    succeed("eval", config, "--out", "replaced", "--set", 'data.eval={ new = "eval.jsonl" }', "eval.sets={}")
+    succeed("eval", config, "--out", "added", "--set", "data.eval.new=eval.jsonl")
+    assert [list(Run(Path(out)).summary["after"]["sets"]) for out in ("replaced", "added")] == [["new"], ["old", "new"]]

@@ -68,6 +68,14 @@ def test_an_adapter_on_the_bases_own_vocabulary_holds_nothing_else(tmp_path):
     assert all("lora_" in name for name in load_file(tmp_path / "out" / "adapter_model.safetensors"))
 
 
+def test_the_only_copy_of_frozen_added_tokens_is_not_rounded(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "base")
+    policy = sw.load_policy(resized(tmp_path / "base", 1), lora=lora(), precision="fp32")
+    sw.Learner(policy).export(tmp_path / "out", dtype="bf16")
+    kinds = {("lora_" in name, x.dtype) for name, x in stored(tmp_path / "out").items()}
+    assert kinds == {(True, torch.bfloat16), (False, torch.float32)}
+
+
 def stored(folder):
     return {name: x for path in folder.glob("*.safetensors") for name, x in load_file(path).items()}
 

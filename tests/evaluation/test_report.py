@@ -17,7 +17,8 @@ def charts(run):
 def test_it_shows_each_set_and_function_and_no_flat_chart(tmp_path):
     name = "<script>hard"
     settings = {"data.eval": {"easy": rows("easy", 2), name: rows("hard", 2)}, "reward.functions": [right, only_hard]}
-    run = train(tmp_path, sampler=Listening(), **settings | {"eval.every": 1, "eval.n": 4, "loss.aggregate": "row"})
+    settings |= {"eval.every": 1, "eval.n": 4, "loss.aggregate": "seq-mean-token-mean"}
+    run = train(tmp_path, sampler=Listening(), **settings)
     page = Page(tmp_path / "report.html")
     text = re.sub(r"\s+", " ", page.text)
     assert "script" not in dict(page.tags)
@@ -48,3 +49,9 @@ def test_kept_samples_are_one_groups_with_the_advantages_that_were_trained_on(al
 def test_the_time_of_rewards_counts_every_draw_of_a_step():
     line = {"time/collect": 10, "time/reward": 2, "time/prepare": 1, "time/update": 3, "groups/collected": 24}
     assert list(step_phases([line], prompts_per_draw=8).values()) == [4, 6, 1, 3]
+
+
+def test_a_sampler_that_differs_only_by_rounding_gets_no_chart(tmp_path):
+    run = train(tmp_path, steps=3)
+    assert len({line["sampler/current/max_abs_diff"] for line in run.metrics}) > 1
+    assert [title for title in charts(run) if "sampler/" in title and not title.endswith("ppl, by step")] == []

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shutil
 from statistics import fmean
 
@@ -147,9 +148,9 @@ def test_an_agents_turns_and_failures_are_kept(tmp_path):
     walked, failed = run.eval_samples(1)
     assert [(turn["role"], turn["text"]) for turn in walked["turns"]] == [
         ("assistant", "ok"),
-        ("added", "</s>\n<s>u:more</s>\n<s>a:"),
+        ("added", "\nu:more\na:"),
         ("assistant", "ok"),
-        ("rewritten", "<s>u:anew</s>\n<s>a:"),
+        ("rewritten", "u:anew\na:"),
         ("assistant", "ok"),
     ]
     assert "no network" in failed["problem"] and run.summary["after"]["sets"]["b"]["unscored"] == 1
@@ -189,7 +190,7 @@ def test_samples_of_evaluations_that_a_resume_takes_back_are_removed(tmp_path):
     ("settings", "message"),
     [
         ({"eval.sets.esy.n": 2}, "`eval.sets`: there is no held-out set `esy`. Did you mean `easy`?"),
-        ({"eval.sets.easy.temp": 2}, "Unknown key `eval.sets.easy.temp`. Did you mean `eval.sets.easy.temperature`?"),
+        ({"eval.sets.easy.temprature": 2}, "`eval.sets.easy.temprature`. Did you mean `eval.sets.easy.temperature`?"),
         ({"checkpoint.best": "hrd", "eval.every": 1}, "Did you mean `hard`?"),
         ({"checkpoint.best": True}, "needs `eval.every`"),
         ({"checkpoint.best": 2}, "must be true, false or the name"),
@@ -204,3 +205,43 @@ def test_a_mistake_is_named_before_the_folder_changes(settings, message, tmp_pat
     with pytest.raises(ValueError) as error:
         train(tmp_path / "run", **{"data.eval": SETS} | settings)
     assert message in str(error.value) and not (tmp_path / "run").exists()
+
+
+def test_a_list_may_name_data_sets_beside_files(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner/hard").mkdir(parents=True)  # a folder of that name comes before the hub
+    write_jsonl(tmp_path / "owner/hard/test.jsonl", SETS["hard"])
+    write_jsonl(tmp_path / "easy.jsonl", SETS["easy"])
+    run = train(tmp_path / "run", steps=0, **{"data.eval": ["easy.jsonl", "owner/hard"]})
+    assert {name: own["n"] for name, own in run.summary["after"]["sets"].items()} == {"easy": 3, "hard": 2}
+
+
+def test_under_a_time_limit_no_call_is_larger_than_a_training_batch(tmp_path):
+    def counted(completions):
+        sizes.append(len(completions))
+        return [1] * len(completions)
+
+    sizes, settings = [], {"data.eval": rows("a", 5), "eval.n": 4, "reward.timeout": 60}
+    run = train(tmp_path, steps=0, **settings, **{"reward.functions": [counted]})
+    assert sizes[-3:] == [8, 8, 4] and run.summary["after"]["n"] == 5
+
+
+def test_weights_that_add_up_to_the_threshold_pass(tmp_path):
+    reward = {"reward.functions": [right] * 3, "reward.weights": [0.7, 0.2, 0.1]}
+    run = train(tmp_path, steps=0, sampler=Listening(), **reward, **{"data.eval": SETS["easy"], "eval.n": 2})
+    assert run.summary["after"]["pass@1"] == 1
+
+
+def test_a_failing_judge_wins_nothing_and_a_run_is_not_taken_back_to_its_best(tmp_path):
+    def judge(answer, trainer_state):
+        fails = trainer_state.global_step == 2
+        return [(1 if word == "hard" else math.nan) if fails else 0.8 for word in answer]
+
+    settings = {"data.eval": SETS, "reward.functions": [judge], "eval.every": 1, "checkpoint.best": True}
+    run = train(tmp_path, **settings)
+    assert (run.summary["after"]["reward"], run.summary["best"]["step"]) == (1, 1)
+    with pytest.raises(ValueError, match="no checkpoint of its end"):
+        train(tmp_path, steps=3, resume=True, **settings)

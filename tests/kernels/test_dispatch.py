@@ -11,6 +11,7 @@ from sapwood.kernels import dispatch, layers, table
 from sapwood.kernels.cpu import attention, library, products, softmax
 from sapwood.kernels.cpu import layers as cpu_layers
 from sapwood.kernels.linear import Weight
+from sapwood.kernels.pages import Pages
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask
@@ -38,6 +39,10 @@ def arguments(name, dtype=torch.float32, other_dtype=torch.float32):
         "rms_norm": (x, other[0], 1e-6, dtype),
         "swiglu": (x, x),
         "rotate": (heads, other, other),
+        "frozen_linear": (x, other[0], other_dtype),
+        "dense_decoder": (x, None, ()),
+        "paged_attention": (heads, Pages(other[None, None], other[None, None]), None, AttentionSettings(0.3, 5, 2.0, torch.zeros(1))),
+        "draw": (x, 1.0, None, None),
     }[name]
 
 

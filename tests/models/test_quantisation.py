@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import sapwood as sw
 from sapwood.config import Config
-from sapwood.training.setup import build_learner, build_schedule
+from sapwood.training.learners import Learners
+from sapwood.training.optimizers import build_optimizer
 from tests.support.models import assert_matches_reference, random_rows, reference_result, relative_error, tiny_model
 
 BATCH = sw.Rollouts.from_rows(random_rows(1, 6))
@@ -127,7 +128,8 @@ def test_the_keys_give_a_learner_that_goes_on_from_its_checkpoint_exactly(folder
     config = Config(**settings, lora={"r": 64} if policy else None)
 
     def make():
-        return build_learner(config, sw.load_policy(folder, **config.policy_options()), build_schedule(config))
+        optimizer = build_optimizer(config.optim, config.project)
+        return Learners(config, optimizer, sw.load_policy(folder, **config.policy_options()), critic=None).policy
 
     first, second = make(), make()
     before = first.update(BATCH, sw.losses.SFT())["loss"]

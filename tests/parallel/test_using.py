@@ -192,6 +192,6 @@ def test_reading_matrices_as_stored_changes_no_value(tmp_path, make):
 def test_layers_that_do_not_fit_are_streamed_with_a_warning(monkeypatch, caplog):
     model = tiny_model()
     monkeypatch.setattr(deferred, "free_bytes", lambda device: 0)
-    loader = deferred._LayerLoader("Tiny", list(model.model.layers), torch.device("cuda"))
+    loader = deferred._LayerLoader("Tiny", list(model.model.layers), torch.device("cuda"), share=0.5)
     assert not loader._layers_fit() and not loader._layers_fit()
     assert caplog.text.count("The layers of this Tiny") == 1

@@ -61,7 +61,7 @@ def with_budget(patch, tokens=10**6, **changes):
 def steps(monkeypatch):
     """The spans of each step."""
     seen, logits = [], PagedModel.logits
-    monkeypatch.setattr(PagedModel, "logits", lambda *given: seen.append(given[-1]) or logits(*given))
+    monkeypatch.setattr(PagedModel, "logits", lambda *given: seen.append(given[3]) or logits(*given))
     return seen
 
 

@@ -159,7 +159,7 @@ def test_recipes_and_the_starter_run_twice_without_overwriting(source, project, 
     small = f"model={project.parent / 'model'}", "steps=1", "eval.limit=3", "checkpoint.every=0"
     assert [command("train", source, "--set", *small).exit_code for _ in range(2)] == [0, 0]
     first, second = (json.loads(path.read_text()) for path in tmp_path.glob("runs/*/summary.json"))
-    assert first["after"] == second["after"] and first["before"].keys() == {"reward", "low", "high", "n"}
+    assert first["after"] == second["after"] and first["before"].keys() >= {"reward", "low", "high", "n", "sets"}
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):

@@ -31,6 +31,8 @@ _MAIN_KEYS = {
 }
 # Two ways to say one thing. A layer that uses one overrides the other too.
 _ALTERNATIVES = ({"steps", "epochs"}, {"warmup_steps", "warmup_ratio"})
+# Tables whose keys users choose. If they were merged, no override could take a held-out set away.
+_REPLACED_WHOLE = ("data.eval", "eval.sets")
 
 
 def recipes() -> dict[str, Path]:
@@ -52,7 +54,7 @@ def load_config(source: str | PathLike[str] | None = None, *overrides: Mapping[s
             path = recipes()[str(source)]
         layers.insert(0, _read(path))
         check_depth(path, layers[0])
-    layers = [_expanded(layer) for layer in layers]
+    layers = [_expanded(part) for layer in layers for part in (_cleared_by(layer), layer)]
     for layer in layers:
         _refuse_verls_tables(layer)
     algorithm = next((layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer), "grpo")
@@ -118,6 +120,10 @@ def _expanded(layer: Mapping[str, Any]) -> dict[str, Any]:
         check_depth(f"The setting `{key:.40}`", value)
         values = _merged(values, value)
     return values
+
+
+def _cleared_by(layer: Mapping[str, Any]) -> dict[str, None]:
+    return {key: None for key in _REPLACED_WHOLE if isinstance(layer.get(key), Mapping)}
 
 
 def _refuse_verls_tables(layer: Mapping[str, Any]) -> None:

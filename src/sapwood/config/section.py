@@ -1,7 +1,7 @@
 """Tables of settings that refuse unknown keys, and say so by their dotted names."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -33,12 +33,23 @@ class Section(BaseModel):
                 yield from kind.dotted_keys(key)
 
 
+def _named_table(kind: Any, path: tuple[Any, ...]) -> type[Section] | None:
+    """The section at `path`, if users choose its name, as in `[eval.sets.NAME]`."""
+    for part in path[:-1]:
+        if not (isinstance(kind, type) and issubclass(kind, Section)):
+            return None
+        kind = kind.model_fields[part].annotation
+    return get_args(kind)[1] if get_origin(kind) is dict else None
+
+
 def _describe(section: type[Section], problem: Mapping[str, Any], prefix: str) -> str:
     key = ".".join(str(part) for part in (prefix, *problem["loc"]) if part != "")
     given = f"{problem['input']!r:.60}"
     match problem["type"]:
         case "extra_forbidden":
-            return unknown_key(key, problem["input"], list(section.dotted_keys(prefix)))
+            named = _named_table(section, problem["loc"][:-1])
+            own = () if named is None else named.dotted_keys(key.rpartition(".")[0])
+            return unknown_key(key, problem["input"], [*section.dotted_keys(prefix), *own])
         case "missing":
             return f"`{key}` is missing."
         case "model_type" | "dict_type":

@@ -14,6 +14,7 @@ from sapwood.errors import nearest, user_code
 from sapwood.textfiles import check_depth
 
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]{3,7}|.+\.(jsonl|ndjson|json|csv|tsv|parquet)", re.IGNORECASE)
+_HUB_NAME = re.compile(r"[A-Za-z][\w.-]+/\w[\w.-]+", re.ASCII)
 
 
 def read_examples(
@@ -73,7 +74,10 @@ def _is_arrow(source: Any) -> bool:
 
 
 def _names_a_file(item: Any) -> bool:
-    return isinstance(item, PathLike) or (isinstance(item, str) and _FILE_NAME.fullmatch(item) is not None)
+    """Or a hub data set. Any other text in a list is a prompt."""
+    if isinstance(item, str):
+        return bool(_FILE_NAME.fullmatch(item) or _HUB_NAME.fullmatch(item))
+    return isinstance(item, PathLike)
 
 
 def _python_rows(source: Any, name: str) -> list[tuple[str, Any]]:

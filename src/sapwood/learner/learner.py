@@ -32,6 +32,7 @@ from sapwood.learner.scores import PerToken, Scores
 from sapwood.learner.stepping import LossScale, clipped_step
 from sapwood.losses import Loss
 from sapwood.metrics import Sum, as_floats, merge_steps
+from sapwood.models.adapters import base_folder
 from sapwood.models.export import export_dtype
 from sapwood.models.weights import checkpoint_weights
 from sapwood.policies import Policy
@@ -291,6 +292,8 @@ class Learner:
           fp32 for those that learn or are merged.
         """
         policy, cast_to = self.policy, export_dtype(dtype)
+        if not merge and _path(folder).resolve() == base_folder(policy.model):
+            raise ValueError(f"{folder} holds the adapter's base model, which would be lost. Name another folder.")
         with self._locked(), unsharded(policy, host=True), self._ranks.together():
             if self._ranks.rank == 0:
                 publish(_path(folder), lambda staging: policy.export(staging, policy.state_dict(), merge, cast_to))

@@ -25,6 +25,15 @@ def has_adapter(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
+def base_folder(model: Any) -> Path | None:
+    """Where the model under the adapter was read from. None if it has no adapter, or came from no folder."""
+    if not has_adapter(model):
+        return None
+    (config,) = model.peft_config.values()
+    base = config.base_model_name_or_path
+    return Path(base).resolve() if base and Path(base).is_dir() else None
+
+
 def adapted(model: Any, lora: Any) -> Any:
     """The model, out of any peft wrapper, with its own adapter or else a new one from `lora`."""
     if lora is None and not has_adapter(model):
@@ -126,8 +135,8 @@ def save_adapter(model: Any, own: dict[str, Tensor], folder: Path) -> None:
     (config,) = copy.deepcopy(model.peft_config).values()
     own = {key: x.contiguous().clone() for key, x in own.items()}
     save_file(own, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
-    base = config.base_model_name_or_path
-    config.base_model_name_or_path = str(Path(base).resolve()) if base and Path(base).is_dir() else base
+    if (base := base_folder(model)) is not None:
+        config.base_model_name_or_path = str(base)
     config.revision = _base_revision(model, config)
     config.task_type = config.task_type or (None if hasattr(model.config, "vision_config") else "CAUSAL_LM")
     config.inference_mode = True

@@ -46,7 +46,11 @@ def export_model(
 
 
 def export_adapter(model: Any, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype | None) -> None:
-    save_adapter(model, cast(model, adapter_weights(model, weights), dtype), folder)
+    # Frozen weights are there only for a resized vocabulary. A checkpoint lacks them, so this is their only copy.
+    frozen = {id(weights[name]) for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
+    own = adapter_weights(model, weights)
+    learned = {name: x for name, x in own.items() if id(x) not in frozen}
+    save_adapter(model, own | cast(model, learned, dtype), folder)
 
 
 def cast(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> dict[str, Tensor]:

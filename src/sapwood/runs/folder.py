@@ -112,7 +112,8 @@ class Folder:
         kept: dict[str, list[dict[str, Any]]] = {name: [] for name in LOGS}
         if step is not None:
             kept = {name: [line for line in Run(self.path).log(name) if line["step"] <= step] for name in LOGS}
-        for name in _RESULTS if step is None else ("summary.json", "report.html"):
+        # An evaluation writes no weights, so any in its folder are the user's.
+        for name in _RESULTS if step is None and not self._is_evaluation else ("summary.json", "report.html"):
             _remove(self.path / name)
         evaluated = {Run(self.path).samples_file(line["step"]) for line in kept["evals"]}
         for path in {*self.path.glob(f"{EVAL_SAMPLES}/step-*.jsonl")} - evaluated:

@@ -24,6 +24,8 @@ _MAIN_CHARTS = {
 }
 # At ratio 1 a policy loss is minus the mean advantage, which is often 0 but for rounding.
 _ROUNDING_IN_A_LOSS = 1e-6
+# In fp32, a sampler that agrees with the learner differs from it by less than this.
+_ROUNDING_IN_LOG_PROBS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ def _constant(runs: Sequence[RunContents], name: str) -> float | None:
     largest = max(map(abs, values))
     if name.rpartition("/")[2] == "loss" and largest < _ROUNDING_IN_A_LOSS:
         return 0.0
-    return values[0] if max(values) - min(values) <= 1e-9 * largest else None
+    rounding = _ROUNDING_IN_LOG_PROBS * max(1, largest) if name.startswith("sampler/") else 1e-9 * largest
+    return values[0] if max(values) - min(values) <= rounding else None
 
 
 def _metric_charts(runs: Sequence[RunContents], titles: dict[str, str], constants: dict[str, float]) -> Lines:

@@ -29,6 +29,14 @@ class Stored:
     def record(self) -> dict[str, Any]:
         return (self.run and self.run.record) or {"settings": {}, "resolved": {}}
 
+    @property
+    def caveat(self) -> str | None:
+        """How these weights differ from those that the run had, if they do."""
+        dtype = self.record["settings"].get("export.dtype")
+        if self.checkpoint is not None or dtype in (None, "fp32"):
+            return None
+        return f"The run has no checkpoint of step {self.step}, so these are its exported weights, rounded to {dtype}."
+
     def settings(self) -> dict[str, Any]:
         """The run's settings as `load_config` takes them, with the precision that `auto` became."""
         settings: dict[str, Any] = {}
@@ -86,6 +94,12 @@ def find_stored(path: str | PathLike[str], best: bool = False) -> Stored:
     run = Run(checkpoint.parent.parent)
     is_a_runs = checkpoint in run.checkpoints and run.record is not None
     return _at(run, checkpoint) if is_a_runs else Stored(checkpoint=checkpoint)
+
+
+def holds_a_runs_weights(folder: Path) -> bool:
+    """Whether a run keeps its model, its critic or a checkpoint there."""
+    own = (path for path in (folder, *folder.parents) if path.name in ("model", "critic", "checkpoints"))
+    return any((record := Run(path.parent).record) is not None and not is_evaluation(record) for path in own)
 
 
 def _best_of(run: Run) -> Stored:

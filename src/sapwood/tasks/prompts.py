@@ -229,7 +229,18 @@ class Prompts(TextTask):
         with together():
             with self._sampler.sampling() as requests:
                 groups = collector.sample(examples, requests, request)
-            return groups, self._score(collector, groups, request.temperature, steps_done)
+            rows: list[list[Row]] = []
+            size = self._groups_in_a_call(request.n) or max(1, len(groups))
+            for first in range(0, len(groups), size):
+                rows += self._score(collector, groups[first : first + size], request.temperature, steps_done)
+            return groups, rows
+
+    def _groups_in_a_call(self, n: int) -> int | None:
+        """`reward.timeout` is sized for a training batch, so with it an evaluation makes no larger call."""
+        sampling = self.config.sampling
+        if self.config.reward.timeout is None:
+            return None
+        return max(1, sampling.prompts * sampling.n // (n * world_size()))
 
     def _score(self, collector: Collector, groups: list[Group], temperature: float, steps_done: int) -> list[list[Row]]:
         self._note(*collector.review([episode for group in groups for episode in group]))

@@ -12,6 +12,7 @@ from sapwood.config import Config
 from sapwood.config.evaluation import Checkpoint
 from sapwood.config.schema import Filter
 from sapwood.distributed import all_gather, rank, together, world_size
+from sapwood.errors import naming_exits
 from sapwood.learner import Learner
 from sapwood.runs.folder import Folder
 from sapwood.runs.results import EVALUATION, Run
@@ -27,8 +28,7 @@ def evaluate(given: Config, name: str, model: str | None, out: Path | None, *, b
     """Evaluates `model`, or else the model of the settings, into `out`, or else into a new folder after `name`."""
     began = time.perf_counter()
     distributed.start()
-    with ExitStack() as stack:
-        stack.enter_context(unwinding_on_sigterm())
+    with naming_exits(), unwinding_on_sigterm(), ExitStack() as stack:
         stored = _find(given, model, best)
         is_as_given = model is None and stored.run is None
         config = _without_training(given if is_as_given else _for_weights(given, stored))
@@ -56,6 +56,7 @@ def evaluate(given: Config, name: str, model: str | None, out: Path | None, *, b
         record = {"kind": EVALUATION, "weights": weights, "settings": settings, "resolved": resolved}
         folder.begin(record | {"measure": task.measure, "ranks": world_size()}, None)
         warnings = {key: text for own in all_gather(task.warnings) for key, text in own.items()}
+        warnings |= _warnings_about(stored, config, task.identity)
         folder.append(warnings=[{"step": stored.step, "key": key, "message": text} for key, text in warnings.items()])
         for text in warnings.values():
             display.say(f"Warning: {text}", "yellow")
@@ -82,20 +83,33 @@ def _for_weights(config: Config, stored: Stored) -> Config:
     own, policy = stored.settings(), {}
     changes: dict[str, Any] = {}
     if stored.run is not None:
+        if config.epochs is not None:
+            changes["steps"] = own["steps"]  # what they came to, which rewards may read
         policy = {key: own.get(f"policy.{key}") for key in ("quantize", "value_head")}
         if config.policy.precision == "auto":
             policy["precision"] = own["policy.precision"]
     if stored.model is not None:
         # A quantised model that learns needs an adapter, and a new one changes nothing.
         is_adapter = (Path(stored.model) / "adapter_config.json").exists()
-        changes = {"model": stored.model, "lora": config.lora if config.policy.quantize and not is_adapter else None}
+        changes |= {"model": stored.model, "lora": config.lora if config.policy.quantize and not is_adapter else None}
         policy["revision"] = None
     elif stored.run is not None:
-        changes = {"lora": own["lora"]}
+        changes["lora"] = own["lora"]
         if (base := stored.source("model")) is not None:
             changes["model"], policy["revision"] = base, own["policy.revision"]
         changes["tokenizer"] = config.tokenizer or stored.source("tokenizer")
     return config.model_copy(update=changes | {"policy": config.policy.model_copy(update=policy)})
+
+
+def _warnings_about(stored: Stored, config: Config, identity: dict[str, Any]) -> dict[str, str]:
+    warnings = {} if stored.caveat is None else {"rounded": stored.caveat}
+    held_out = (source.get("the content of data.eval") for source in (stored.record["settings"], identity))
+    if stored.run is not None and config.data.eval is None and len(set(held_out)) > 1:
+        warnings["leak"] = (
+            "These are not the prompts of `data.train` that the run held out, so it may have trained on some. Use the "
+            "run's own data, `eval.share` and `eval.limit`, or set `data.eval`."
+        )
+    return warnings
 
 
 def _without_training(config: Config) -> Config:

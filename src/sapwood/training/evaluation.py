@@ -20,6 +20,8 @@ from sapwood.training.display import Display
 from sapwood.training.figures import grouped, summarise
 
 _DETAILS = ("step", "samples", "seconds", "best")
+# If a judge has failed on many prompts, the mean of the rest can be high by chance.
+_LEAST_SHARE_SCORED = 0.9
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,19 @@ class Evaluations:
         """Of equals, the earlier stays."""
         if not self._config.checkpoint.best or (score := self._score(figures)) is None:
             return False
+        counts = [self._judged(line).get("n", 0) for line in self._lines.values()]
+        if self._judged(figures)["n"] < _LEAST_SHARE_SCORED * max(counts, default=0):
+            return False
         best = self._best()
         return best is None or (highest := self._score(best)) is None or score > highest
 
     def _score(self, figures: Mapping[str, Any]) -> float | None:
+        return self._judged(figures).get("reward")
+
+    def _judged(self, figures: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The figures that `checkpoint.best` goes by."""
         name = self._config.checkpoint.best
-        return figures["reward"] if name is True else figures["sets"].get(name, {}).get("reward")
+        return figures if name is True else figures["sets"].get(name, {})
 
     def _show(self, step: int, figures: Mapping[str, Any], is_alone: bool) -> None:
         self._display.log(step, dict(_flat(figures)), "eval/")

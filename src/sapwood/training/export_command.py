@@ -9,12 +9,14 @@ from sapwood import distributed
 from sapwood.checkpoint.folders import holds_anothers_model
 from sapwood.config import Config, load_config
 from sapwood.config.project import Project
+from sapwood.errors import naming_exits
 from sapwood.learner import Learner
 from sapwood.loading import load_policy
+from sapwood.models.adapters import base_folder
 from sapwood.models.export import export_dtype
 from sapwood.policies import Policy
 from sapwood.policies.value_head import VALUE_HEAD_FILE
-from sapwood.runs.stored import Stored, find_stored
+from sapwood.runs.stored import Stored, find_stored, holds_a_runs_weights
 from sapwood.tasks.text import TextTask
 from sapwood.training import setup
 
@@ -24,6 +26,7 @@ _BUILDING_SECTIONS = ("model", "tokenizer", "lora", "policy", "data", "task")
 _TEXT_TASKS = (None, "prompts", "chats", "pairs")
 
 
+@naming_exits()
 def export(
     source: Path, out: Path, overrides: Sequence[Mapping[str, Any]], *, merge: bool, dtype: str | None, best: bool
 ) -> Stored:
@@ -31,8 +34,8 @@ def export(
     export_dtype(dtype)  # refuses an unknown one before the model loads
     distributed.start()
     stored = find_stored(Project(Path()).path(source, "sapwood export"), best)
-    if holds_anothers_model(out):
-        raise ValueError(f"{out} holds a model that sapwood did not export, which would be lost. Name another folder.")
+    out = out.resolve()  # a task's code may change directory
+    _check_nothing_is_lost(out, stored.source("model"))
     given = {key for override in overrides for key in override}
     is_built = stored.model is None or "model" in given
     for key in sorted(given):
@@ -45,10 +48,24 @@ def export(
         learner = Learner(_built(stored, overrides, given))
     else:
         learner = Learner(_opened(Path(str(stored.model)), _config(stored, overrides, keys=())))
+    _check_nothing_is_lost(out, base_folder(learner.policy.model))
     if stored.checkpoint is not None:
         learner.load(stored.checkpoint)
     learner.export(out, merge, dtype)
     return stored
+
+
+def _check_nothing_is_lost(out: Path, start: str | Path | None) -> None:
+    """`start` is the model that training began with."""
+    if holds_anothers_model(out):
+        held = "a model that sapwood did not export"
+    elif start is not None and Path(start).resolve() == out:
+        held = "the model that these weights were trained from"
+    elif holds_a_runs_weights(out):
+        held = "a run's own weights"
+    else:
+        return
+    raise ValueError(f"{out} holds {held}, which would be lost. Name another folder.")
 
 
 def _config(stored: Stored, overrides: Sequence[Mapping[str, Any]], keys: tuple[str, ...] | None) -> Config:

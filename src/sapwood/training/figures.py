@@ -63,6 +63,7 @@ def _passes(items: Sequence[Sequence[float | None]], threshold: float) -> dict[s
     most = min(map(len, items), default=0)
     if most < 2:
         return {}
-    counts = [(len(values), sum(value is not None and value >= threshold for value in values)) for values in items]
+    least = threshold - 1e-9  # weights such as 0.7, 0.2 and 0.1 add up to a hair under 1
+    counts = [(len(values), sum(value is not None and value >= least for value in values)) for values in items]
     ks = sorted({*(2**power for power in range(most.bit_length())), most})
     return {f"pass@{k}": fmean(pass_at(k, *count) for count in counts) for k in ks}

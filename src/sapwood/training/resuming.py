@@ -19,7 +19,7 @@ from sapwood.training.schedule import with_length
 # These may change between one start and the next.
 _MAY_CHANGE = re.compile(
     r"steps|epochs|eval\.every|(checkpoint|export|log|sampling\.vllm)\..*|sampling\.max_new_tokens"
-    r"|callbacks|critic\.lr"
+    r"|callbacks|critic\.lr|reward\.timeout_score"
     r"|optim\.(lr|schedule|warmup_steps|warmup_ratio|min_lr_ratio)|update\.(max_tokens|mesh|offload|sequence_parallel)"
     r"|policy\.(device|activation_checkpointing)|(environment|agent|reward)\.(threads|timeout|concurrency)"
 )
@@ -83,9 +83,9 @@ def find_start(folder: Path, earlier: EarlierRun, settings: dict[str, Any]) -> S
         )
     if summary is not None and steps in (summary["steps"], old["steps"]):  # a callback may have ended it early
         return Start(finished=True)
-    if not checkpoints:
+    if summary is not None and max(map(step_of, checkpoints), default=-1) < summary["steps"]:
         raise ValueError(
-            f"{folder} holds a finished run with no checkpoint, so it cannot go on ({'; '.join(changes)}). "
+            f"{folder} holds a finished run with no checkpoint of its end, so it cannot go on ({'; '.join(changes)}). "
             f'Start a new run from its weights with model = "{folder / "model"}".'
         )
     if step_of(checkpoints[-1]) > steps or (summary is not None and summary["steps"] > steps):
