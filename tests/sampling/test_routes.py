@@ -7,6 +7,10 @@ import torch
 
 import sapwood as sw
 from sapwood.sampling import VLLM
+from sapwood.sampling.budget import Budget
+from sapwood.sampling.engine import Engine
+from sapwood.sampling.requests import Request
+from sapwood.sampling.rows import Job
 from tests.support import vllm
 from tests.support.fake_vllm import FakeVLLM
 from tests.support.hybrids import tiny_hybrid
@@ -48,6 +52,30 @@ def test_routes_outlast_the_growth_of_the_cache():
     policy = sw.load_policy(tiny_mixture(), precision="fp32")
     sw.sample(policy, [STEM], max_new_tokens=2, routed_experts=True)
     assert_are_the_models_own(policy, sw.sample(policy, [STEM], n=70, max_new_tokens=2, routed_experts=True)[::23])
+
+
+def test_a_cancelled_request_leaves_the_right_routes_in_the_cache():
+    policy = sw.load_policy(tiny_mixture(eos_token_id=None), precision="fp32")
+    engine = Engine(policy, Budget(1 << 20, 512, 64, 16))
+
+    def start(prompt, **settings):
+        job = Job(Request.checked(policy, [prompt], n=2, max_new_tokens=8, seed=0, **settings))
+        engine.add(policy, job)
+        return job.future
+
+    def finish(future):
+        while not future.done():
+            engine.step(policy)
+        return future.result()
+
+    with engine.running(policy):
+        cancelled = start(STEM * 2, routed_experts=True)
+        engine.step(policy)
+        cancelled.cancel()
+        finish(start([5, 6]))
+        assert not engine._recording
+        batch = finish(start(STEM * 2, routed_experts=True))
+    assert_are_the_models_own(policy, batch)
 
 
 def test_a_dense_model_has_none():

@@ -35,7 +35,8 @@ class Engine:
     def __init__(self, policy: Policy, budget: Budget) -> None:
         self._cohorts = CohortDecoder(budget)
         self._continuous = None
-        self._recording: list[Job] = []  # those that ask for `routed_experts`
+        # Rows that ask for `routed_experts`. A cancelled one counts until it leaves, as others will reuse its pages.
+        self._recording: set[Row] = set()
         traits = policy.traits
         if traits is not None and self.uses_pages(policy):
             with policy.locked():
@@ -74,19 +75,19 @@ class Engine:
         elif policy.samples_itself:
             job.finish(_own_responses(policy, request))
         else:
-            if request.records_routes:
-                self._recording.append(job)
             prompts = policy.laid_out(request.prompts)
             has_media = media_kinds(prompts) > 0
             for row in job.first_rows(prompts):
+                group = [row, *row.siblings]
                 if self._continuous is None or (has_media[row.prompt_number] and not policy.shares_media):
                     self._cohorts.add(row)
                 else:
                     self._continuous.add(row)
+                if request.records_routes:
+                    self._recording.update(group)
 
     def step(self, policy: Policy) -> None:
         """One more token for each row that is running."""
-        self._recording = [job for job in self._recording if not job.future.done()]
         for decoder in self._busy_decoders():
             policy.runner.watch = Watch(["experts"] if self._recording else [])
             with policy.autocast():
@@ -102,6 +103,7 @@ class Engine:
             successors = []
             for at, group in enumerate(groups):
                 successors.append([row for row in group if not _ended(row, partial(decoder.routes, at))])
+                self._recording -= set(group).difference(successors[-1])
             decoder.advance(successors)
 
     def _busy_decoders(self) -> list[Decoder]:
