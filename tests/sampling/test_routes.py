@@ -16,7 +16,7 @@ from tests.support.fake_vllm import FakeVLLM
 from tests.support.hybrids import tiny_hybrid
 from tests.support.mixtures import K, tiny_mixture
 from tests.support.models import tiny_model
-from tests.support.trainer import tiny_tokenizer
+from tests.support.trainer import record_updates, tiny_tokenizer, train
 
 STEM = list(range(3, 24))
 PROMPTS = [[*STEM, 5], [*STEM, 6, 7], [9]]
@@ -76,6 +76,15 @@ def test_a_cancelled_request_leaves_the_right_routes_in_the_cache():
         assert not engine._recording
         batch = finish(start(STEM * 2, routed_experts=True))
     assert_are_the_models_own(policy, batch)
+
+
+def test_the_trainer_replays_the_routes_of_several_turns(tmp_path, monkeypatch):
+    seen, model = record_updates(monkeypatch), tiny_mixture(vocab_size=len(tiny_tokenizer()))
+    settings = {"environment": {"function": lambda messages: "go on", "max_turns": 3}, "sampling.routed_experts": True}
+    line = train(tmp_path, model=model, steps=1, **settings).metrics[0]
+    for row in seen[0][0]:
+        assert len(row["routed_experts"]) == len(row["prompt"] + row["response"]) - 1
+    assert line["sample/turns"] == 3 and line["experts/rerouted"] == 0 and line["sampler/current/max_abs_diff"] < 1e-4
 
 
 def test_a_dense_model_has_none():
