@@ -237,3 +237,14 @@ def test_the_agents_sdk_calls_tools_and_reads_thoughts(stream, tmp_path, monkeyp
     seen, sampler = record_updates(monkeypatch), Scripted(lambda text, n: "it is 42</s>" if "t:42" in text else call)
     run(tmp_path, agent, sampler=sampler, tokenizer=thinking_tokenizer())
     assert seen[0][0]["reward"] == [1] * 4 and seen[0][0]["response_text"][:2] == [call[:-4], "it is 42"]
+
+
+def test_a_call_inside_a_continued_thought_is_not_returned(tmp_path):
+    def agent(base_url, api_key):
+        reply = ask(base_url, api_key, "a", "<think>Hm", tools=[TIDE], extra_body={"continue_final_message": True})
+        answers.append(reply.choices[0].message)
+        return 1
+
+    answers, thought = [], '<tool_call>{"name": "tide", "arguments": {}}</tool_call> no'
+    run(tmp_path, agent, tokenizer=thinking_tokenizer(), sampler=Scripted(lambda text, n: f"{thought}</think>ok</s>"))
+    assert (answers[0].tool_calls, answers[0].reasoning_content, answers[0].content) == (None, thought, "ok")

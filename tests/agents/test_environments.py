@@ -8,6 +8,8 @@ import threading
 import pytest
 
 import sapwood as sw
+from tests.support.chat import said
+from tests.support.models import tiny_model
 from tests.support.trainer import Scripted, record_updates, thinking_tokenizer, tiny_tokenizer, train
 
 QUESTION = {"data.train": [{"prompt": [{"role": "user", "content": "go"}], "secret": "7"}], "steps": 1}
@@ -102,6 +104,20 @@ def test_rewards_get_a_list_as_the_tool_returned_it_and_the_model_gets_text(how,
 def test_a_call_inside_a_thought_does_not_run(tmp_path):
     run, messages = with_tool(tmp_path, f"<think>{CALL % 'exit'}</think>no")
     assert len(messages) == 1 and run.metrics[0]["tools/calls"] == 0
+
+
+@pytest.mark.parametrize("begun", ["<think>", "<think>" + "Let me see. " * 12], ids=["mark", "long"])
+def test_a_thought_that_the_data_begins_hides_its_calls_and_stays_whole(begun, tmp_path, monkeypatch):
+    seen, prompt = record_updates(monkeypatch), [{"role": "user", "content": "go"}, said(begun)]
+    sampled = f"{CALL % 'exit'} no</think>{CALL % 'none'}"
+    run, _ = with_tool(tmp_path, sampled, **{"data.train": [{"prompt": prompt}], "model": long_model()})
+    assert (run.metrics[0]["tools/calls"], run.metrics[0]["tools/failed"]) == (8, 0)
+    row = seen[0][0][0]
+    assert f"<s>a:{begun}{sampled}</s>\n<s>t:[]</s>" in tiny_tokenizer().decode(row["prompt"] + row["response"])
+
+
+def long_model():
+    return tiny_model(vocab_size=len(tiny_tokenizer()), num_hidden_layers=1, max_position_embeddings=1024)
 
 
 @pytest.mark.parametrize(

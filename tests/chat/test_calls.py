@@ -158,3 +158,11 @@ def test_a_turn_is_continued_unless_the_template_rewrites_it():
 
     assert after("Noon.<|close|>") == encoder.tokens("\n<|open|>user\nTide?<|close|>\n<|open|>assistant\n")
     assert after("<think>Hm.</think>Noon.<|close|>") is None
+
+
+@pytest.mark.parametrize(("begun", "calls"), [("<think>Hm", 0), ("<think>Hm</think>So", 1), ("So", 1)])
+def test_only_a_thought_that_the_continued_message_leaves_open_hides_calls(begun, calls):
+    encoder, messages = encoder_for(THINKS, tools=[TIDE]), [ASK | {"content": "Use <think>."}, said(begun)]
+    text = '<tool_call>{"name": "tide", "arguments": {}}</tool_call>'
+    reply = encoder.read(encoder.prompt(messages, EXAMPLE).ids, encoder.tokens(text), messages)
+    assert len(reply.calls) == calls and reply.text == ("" if calls else "<think>") + text

@@ -70,7 +70,7 @@ class Turns:
             else:
                 stretch.add_answer(added)
                 stretch.add_turn(sampled)
-            reply = encoder.read(prompt.ids, sampled["response"])
+            reply = encoder.read(prompt.ids, sampled["response"], history)
             episode.messages.append(self._for_users(reply))
             stretch.transcript.append(("assistant", reply.text))
 
@@ -86,7 +86,7 @@ class Turns:
             if isinstance(history, str):
                 added = encoder.continuation(history, sampled["response"], [reply.message, *answer], episode.example)
             elif history[-1]["role"] == "assistant":
-                history = [*history[:-1], _completed(history[-1], reply.message), *answer]
+                history = [*history[:-1], reply.whole or reply.message, *answer]
                 added = self._after_begun_reply(opening, sampled["response"], history, episode)
             else:
                 added = encoder.continuation(history, sampled["response"], [reply.message, *answer], episode.example)
@@ -121,10 +121,6 @@ class Turns:
         ids = self.encoder.prompt(history, episode.example).ids
         seen = opening.prompt.ids + response
         return ids[len(seen) :] if len(episode.messages) == 1 and ids[: len(seen)] == seen else None
-
-
-def _completed(begun: Message, reply: Message) -> Message:
-    return reply | {"content": text_of(begun.get("content")) + reply["content"]}
 
 
 def _with_observation(conversation: str | Messages, observation: Messages) -> str | Messages:

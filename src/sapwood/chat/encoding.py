@@ -191,9 +191,14 @@ class Encoder:
         """For showing a prompt: it has no special tokens. A reply's tags must stay, so use `read` for that."""
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def read(self, prompt: Sequence[int], sampled: Sequence[int]) -> Reply:
-        """The turn `sampled`, which followed the tokens `prompt`. Calls are read only if the encoder has tools."""
-        return self.reader.read(prompt, sampled, self.tools)
+    def read(self, prompt: Sequence[int], sampled: Sequence[int], continued: str | Messages = "") -> Reply:
+        """The turn `sampled`, which followed the tokens `prompt`. Calls are read only if the encoder has tools.
+
+        If the conversation `continued` ends with an assistant's message, the turn is the rest of that.
+        """
+        is_begun = continued and not isinstance(continued, str) and continued[-1]["role"] == "assistant"
+        begun = text_of(as_messages(continued)[-1].get("content")) if is_begun else ""
+        return self.reader.read(prompt, sampled, self.tools, begun)
 
     def continuation(
         self, before: str | Messages, sampled: Sequence[int], added: Messages, example: Example

@@ -27,6 +27,10 @@ class ThoughtFormat:
         """Whether the prompt ends by opening a thought."""
         return prompt.rstrip().endswith(self.open.rstrip())
 
+    def is_unfinished(self, turn: str) -> bool:
+        """Whether the start of a reply ends inside a thought. Not for a whole prompt, which may only name the marks."""
+        return turn.rfind(self.open.rstrip()) > turn.rfind(self.close)
+
     def finished(self, thought: str, *, on_own_lines: bool) -> str:
         """The thought and its closing mark, spaced as models of its kind write them."""
         thought = thought.strip("\n")

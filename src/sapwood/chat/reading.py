@@ -32,6 +32,8 @@ class Reply:
     text: str
     #: Why a call could not be read, in words for the model. No call is then made, and all stay in `content`.
     error: str | None = None
+    #: If a last assistant message of the prompt began the turn: the message that both make together.
+    whole: Message | None = None
 
     @property
     def calls(self) -> list[dict[str, Any]]:
@@ -53,22 +55,29 @@ class Reader:
         self._thought = template.thought or THINK
         self._own = getattr(tokenizer, "response_template", None) if template.source else None
 
-    def read(self, prompt: Sequence[int], sampled: Sequence[int], tools: Tools = ()) -> Reply:
-        """With no `tools`, what looks like a call is only text."""
-        tail = list(prompt[-_PROMPT_TAIL_TOKENS - len(self._prefill) :])
+    def read(self, prompt: Sequence[int], sampled: Sequence[int], tools: Tools = (), begun: str = "") -> Reply:
+        """With no `tools`, what looks like a call is only text. `begun` is the text of a message that it continues."""
+        thought = self._thought
+        tail = list(prompt[-_PROMPT_TAIL_TOKENS - len((begun + self._prefill).encode()) :])
         before = self._decode(tail).removesuffix(self._prefill)
         ends = len(sampled) > 0 and sampled[-1] in self._endings.ids.values()
         said = self._prefill + self.text_after(tail, sampled[:-1] if ends else sampled)
         end = self._decode(sampled[-1:]) if ends else ""
-        error = None
-        try:
-            message = self._message(before, said, end, tools, self._call_formats if tools else ())
-        except MalformedCall as malformed:
-            message, error = self._message(before, said, end, (), ()), str(malformed)
+        if begun.strip() and (at := before.rfind(begun.strip())) >= 0:  # a template may have trimmed it
+            before = before[:at]
+        so_far = (thought.open if thought.is_open(before) else "") + begun
+        is_thinking = thought.is_unfinished(so_far)
+        opening = thought.without_last_marks(before) + thought.open * is_thinking if begun else before
+        message, error = self._message_and_error(opening, said, end, tools)
+        whole = None
+        if begun and is_thinking:
+            whole, _ = self._message_and_error(before, begun + said, end, tools)
+        elif begun:
+            whole = message | {"content": begun + message["content"]}
         text = self._decode([token for token in sampled if token not in self._framing])
-        if self._thought.is_open(before + self._prefill) and self._thought.close not in text:
-            text = self._thought.open + text
-        return Reply(message, text, error)
+        if thought.is_unfinished(so_far + self._prefill) and thought.close not in text:
+            text = thought.open + text
+        return Reply(message, text, error, whole)
 
     def text_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """Decoded alone, a SentencePiece reply would lose its first space."""
@@ -124,6 +133,12 @@ class Reader:
         if not written.startswith(opening):
             opening = self._thought.without_last_marks(opening)
         return (opening, written[len(opening) :]) if written.startswith(opening) else ("", "")
+
+    def _message_and_error(self, before: str, said: str, end: str, tools: Tools) -> tuple[Message, str | None]:
+        try:
+            return self._message(before, said, end, tools, self._call_formats if tools else ()), None
+        except MalformedCall as malformed:
+            return self._message(before, said, end, (), ()), str(malformed)
 
     def _message(self, before: str, said: str, end: str, tools: Tools, formats: Sequence[CallFormat | None]) -> Message:
         for calls in formats:
