@@ -238,7 +238,8 @@ _GRADER = _Grader()
 
 def _delimited(answer: str) -> str:
     """Math-Verify reads LaTeX only between delimiters, and answers are mostly stored without them."""
-    return answer if re.search(r"\$|\n|\\boxed", answer) else f"${answer}$"
+    # After a backslash, a dollar sign is money.
+    return answer if re.search(r"(?<!\\)\$|\n|\\boxed", answer) else f"${answer}$"
 
 
 def _equal(given: str | None, answer: Any, ignore_case: bool = False) -> float | None:

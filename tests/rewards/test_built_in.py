@@ -32,6 +32,12 @@ def test_the_maths_reward_takes_any_type_of_answer():
     assert rewards.Math()(["1"] * 3, answer=[None, float("nan"), []]) == [None] * 3
 
 
+@pytest.mark.parametrize(("answer", "plain"), [(r"\$36", "36"), (r"\$18.90", "18.9"), (r"\$32,\!348", "32348")])
+def test_the_maths_reward_reads_money(answer, plain):
+    said = [rf"\boxed{{{text}}}" for text in (plain, answer, "32")]
+    assert rewards.Math()(said, answer=[answer] * 3) == [1, 1, 0]
+
+
 def test_the_maths_reward_works_off_the_main_thread():
     with ThreadPoolExecutor(2) as pool:
         graded = pool.map(lambda n: rewards.Math()([r"\boxed{1/2}", "é", "1"], answer=[n, 1, None]), [0.5, 2])
