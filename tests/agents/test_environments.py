@@ -14,6 +14,7 @@ from tests.support.trainer import Scripted, record_updates, thinking_tokenizer, 
 
 QUESTION = {"data.train": [{"prompt": [{"role": "user", "content": "go"}], "secret": "7"}], "steps": 1}
 CALL = '<tool_call>{"name": "work", "arguments": {"how": "%s"}}</tool_call>'
+BARE_CALL = '<tool_call>{"name": "work", "arguments": {}}</tool_call></s>'
 
 
 def game(log, fails=False):
@@ -155,3 +156,42 @@ def test_a_reply_that_the_data_begins_stays_one_row(tmp_path, monkeypatch):
     train(tmp_path, sampler=Scripted(lambda text, number: "x</s>"), **QUESTION | settings)
     row = seen[0][0][0]
     assert tiny_tokenizer().decode(row["prompt"] + row["response"]).count("x</s>") == 3
+
+
+def answering(answer):
+    """A tool that returns this, or raises it."""
+
+    def work() -> str:
+        """Works."""
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    return {"tools": [work]}
+
+
+def stepping(reward, observation="on"):
+    class Game:
+        def reset(self):
+            return observation
+
+        def step(self, action):
+            return observation, reward, False
+
+    return {"function": Game}
+
+
+def two_turns(folder, environment, script=lambda text, number: BARE_CALL, **settings):
+    fixed = {"tokenizer": thinking_tokenizer(), "environment": environment | {"max_turns": 2}, "sampling.prompts": 1}
+    return train(folder, sampler=Scripted(script), **QUESTION | fixed | settings)
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [*map(answering, ["caf\udce9", OSError("caf\udce9"), [{"type": "text", "text": "caf\udce9"}]]), stepping(1, "caf\udce9")],
+    ids=["result", "error", "part", "observation"],
+)
+def test_half_a_character_is_spelled_out(environment, tmp_path, monkeypatch):
+    seen = record_updates(monkeypatch)
+    two_turns(tmp_path, environment)
+    assert r"caf\udce9</s>" in tiny_tokenizer().decode(seen[0][0][0]["response"])

@@ -10,7 +10,7 @@ from sapwood.agents.calling import Caller, bind, name_of, required_keywords
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
 from sapwood.agents.tools import Tools
-from sapwood.chat.messages import Messages
+from sapwood.chat.messages import Messages, encodable
 from sapwood.chat.reading import Reply
 from sapwood.errors import suggest
 
@@ -119,11 +119,11 @@ class Session:
         if answer is None:
             return []
         if isinstance(answer, str):
-            return [{"role": "user", "content": answer}]
+            answer = {"role": "user", "content": answer}
         messages = answer if isinstance(answer, list) else [answer]
         for message in messages:
             if not (isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)):
                 raise ValueError(
                     f"{self._what} returned {answer!r:.80}. It must return text, messages, or None to end the episode."
                 )
-        return messages
+        return [message | {"content": encodable(message["content"])} for message in messages]

@@ -8,7 +8,7 @@ from typing import Any
 from sapwood.agents.calling import Caller, TimedOut, name_of
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
-from sapwood.chat.messages import Message, Messages
+from sapwood.chat.messages import Message, Messages, encodable
 from sapwood.chat.reading import Reply
 from sapwood.errors import UserCodeError
 
@@ -40,11 +40,11 @@ class Tools:
                 result = yield from self._result(name, copy.deepcopy(call["function"]["arguments"]))
             except ValueError as error:
                 cause = error.__cause__ if isinstance(error, UserCodeError) else error
-                result = episode.problem = f"{type(cause).__name__}: {cause}"
+                result = episode.problem = encodable(f"{type(cause).__name__}: {cause}")
                 episode.counts["tools/failed"] += 1
                 episode.counts["tools/timed_out"] += isinstance(error, TimedOut)
             # As in TRL, whose rewards count a list's items. The copy keeps out what a later call adds to it.
-            content = list(result) if isinstance(result, list) else str(result)
+            content = list(map(_encodable_item, result)) if isinstance(result, list) else encodable(str(result))
             answers.append({"role": "tool", "name": name, "content": content})
         return answers
 
@@ -58,7 +58,11 @@ def as_shown(message: Message) -> Message:
     """For the template: a list of text and image parts stays one, and any other becomes text."""
     content = message["content"]
     are_parts = content and all(map(_is_part, content))
-    return message if are_parts else message | {"content": str(content)}
+    return message if are_parts else message | {"content": encodable(str(content))}
+
+
+def _encodable_item(item: Any) -> Any:
+    return item | {"text": encodable(item["text"])} if _is_part(item) and "text" in item else item
 
 
 def _is_part(item: Any) -> bool:

@@ -38,6 +38,11 @@ def text_of(content: Any) -> str:
     return "".join(part.get("text") or "" for part in parts_of(content) if part.get("type") != "thinking")
 
 
+def encodable(text: str) -> str:
+    """With half characters spelled out. `os.fsdecode` makes them of odd file names, and no tokenizer takes them."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def thought_of(message: Message) -> str:
     """The thought that a message holds apart from its text."""
     for key in THOUGHT_KEYS:
