@@ -195,3 +195,15 @@ def test_half_a_character_is_spelled_out(environment, tmp_path, monkeypatch):
     seen = record_updates(monkeypatch)
     two_turns(tmp_path, environment)
     assert r"caf\udce9</s>" in tiny_tokenizer().decode(seen[0][0][0]["response"])
+
+
+@pytest.mark.parametrize(("reward", "all_stall", "want"), [(1, False, [0, 2]), (1, True, [0, 0]), (None, False, [None] * 2)])
+def test_an_episode_that_only_calls_tools_gets_0(reward, all_stall, want, tmp_path, monkeypatch):
+    def script(text, number):
+        return BARE_CALL if all_stall or "u:stall" in text else "x</s>"
+
+    seen, rows = record_updates(monkeypatch), [{"prompt": [{"role": "user", "content": x}]} for x in ("stall", "go")]
+    settings = {"data.train": rows, "eval.share": 0, "sampling.prompts": 2, "sampling.n": 2}
+    two_turns(tmp_path, answering("r") | stepping(reward), script, **settings)
+    by_prompt = {"stall" in row["prompt_text"]: row.get("reward/environment") for row in seen[0][0]}
+    assert [by_prompt[True], by_prompt[False]] == want

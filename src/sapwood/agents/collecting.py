@@ -171,7 +171,7 @@ class EpisodeCollector(Collector):
             [episode.completion_ids for episode in episodes],
             step,
             sampled_ids=[episode.sampled_ids for episode in episodes],
-            from_environment=[episode.reward for episode in episodes] if self._environment.has_steps else None,
+            from_environment=_summed_rewards(episodes) if self._environment.has_steps else None,
             encoder=self.encoder,
         )
 
@@ -184,3 +184,9 @@ class EpisodeCollector(Collector):
         if isinstance(self._given_prompt(episode.example), str) and not self._has_turns:
             return episode.messages[0]["content"]
         return [dict(message) for message in episode.messages]
+
+
+def _summed_rewards(episodes: Sequence[Episode]) -> list[float | None]:
+    """An empty sum is 0, or stalling would never lose. It is None only if the environment is seen to give none."""
+    gives_none = any(one.has_stepped for one in episodes) and all(one.reward is None for one in episodes)
+    return [None if gives_none else episode.reward or 0.0 for episode in episodes]

@@ -105,6 +105,7 @@ class Session:
         if not (isinstance(result, tuple) and len(result) == 3):
             raise ValueError(f"{self._what} returned {result!r:.80} from `step`, not (observation, reward, done).")
         observation, reward, done = result
+        self._episode.has_stepped = True
         if reward is not None:
             if not hasattr(reward, "__float__"):
                 raise ValueError(f"{self._what} gave the reward {reward!r:.60}. It must be a number or None.")

@@ -90,6 +90,8 @@ class Episode:
     messages: Messages = field(default_factory=list)
     #: What the environment or the agent itself gave.
     reward: float | None = None
+    #: Whether a turn has reached the environment's `step`.
+    has_stepped: bool = False
     #: Events such as `tools/calls`, by the name that they are logged under.
     counts: Counter[str] = field(default_factory=Counter)
     #: The last thing that went wrong in it, in words.
