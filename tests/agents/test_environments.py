@@ -4,7 +4,9 @@ import asyncio
 import signal
 import sys
 import threading
+from functools import partial
 
+import numpy as np
 import pytest
 
 import sapwood as sw
@@ -207,3 +209,21 @@ def test_an_episode_that_only_calls_tools_gets_0(reward, all_stall, want, tmp_pa
     two_turns(tmp_path, answering("r") | stepping(reward), script, **settings)
     by_prompt = {"stall" in row["prompt_text"]: row.get("reward/environment") for row in seen[0][0]}
     assert [by_prompt[True], by_prompt[False]] == want
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"tools": [partial(work, how="none")]}, "`work`: it is a partial"),
+        (stepping(np.array([1.0, 2.0])), "`Game` gave the reward array"),
+    ],
+)
+def test_what_cannot_be_used_is_refused_by_name(environment, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        two_turns(tmp_path, environment)
+
+
+@pytest.mark.parametrize("key", ["environment.timeout", "agent.timeout", "sampling.vllm.timeout"])
+def test_a_timeout_that_no_timer_takes_is_refused(key, tmp_path):
+    with pytest.raises(ValueError, match=f"{key}.*1000000000"):
+        train(tmp_path, **{key: 1e10})

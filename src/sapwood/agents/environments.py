@@ -10,6 +10,7 @@ from sapwood.agents.calling import Caller, bind, name_of, required_keywords
 from sapwood.agents.driving import Job, result_of
 from sapwood.agents.episodes import Episode
 from sapwood.agents.tools import Tools
+from sapwood.agents.verdicts import is_number
 from sapwood.chat.messages import Messages, encodable
 from sapwood.chat.reading import Reply
 from sapwood.errors import suggest
@@ -107,7 +108,7 @@ class Session:
         observation, reward, done = result
         self._episode.has_stepped = True
         if reward is not None:
-            if not hasattr(reward, "__float__"):
+            if not is_number(reward):
                 raise ValueError(f"{self._what} gave the reward {reward!r:.60}. It must be a number or None.")
             self._episode.reward = (self._episode.reward or 0) + float(reward)
         if done:

@@ -78,8 +78,10 @@ def check_tools(tools: Sequence[Callable[..., Any]]) -> None:
 
     for tool in tools:
         try:
+            if not hasattr(tool, "__name__"):
+                raise TypeError("it is a partial or an object. Wrap it in a function with annotations and a docstring.")
             get_json_schema(tool)
-        except (DocstringParsingException, TypeHintParsingException) as error:
+        except (DocstringParsingException, TypeHintParsingException, NameError, TypeError) as error:
             raise ValueError(
                 f"`environment.tools`: the model cannot be told about `{name_of(tool)}`: {error}"
             ) from None

@@ -38,7 +38,7 @@ def read_verdict(what: str, result: Any) -> Verdict:
             "It needs the key `score`, which is the reward. The others are only logged."
         )
     others = {printable(key): value for key, value in result.items() if key != "score"}
-    parts = {key: if_finite(float(value)) for key, value in others.items() if _is_number(value)}
+    parts = {key: if_finite(float(value)) for key, value in others.items() if is_number(value)}
     notes = {key: str(value) for key, value in others.items() if key not in parts and value is not None}
     return Verdict(_score(what, result["score"]), parts, notes)
 
@@ -60,14 +60,14 @@ def if_finite(value: float | None) -> float | None:
 
 
 def _score(what: str, value: Any) -> float | None:
-    if value is not None and not _is_number(value):
+    if value is not None and not is_number(value):
         raise ValueError(
             f"{what} returned {value!r:.60} for a completion. It must be a number or None, or a dict with a `score`."
         )
     return None if value is None else float(value)
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     """NumPy's text has a `__float__` too, and SymPy's formulas have one that raises."""
     if isinstance(value, str | bytes) or getattr(value, "ndim", 0) > 0:
         return False

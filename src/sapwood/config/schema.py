@@ -12,7 +12,7 @@ from sapwood.config.hints import unknown_key
 from sapwood.config.project import Project, construct
 from sapwood.config.rewards import Reward
 from sapwood.config.section import Section
-from sapwood.config.values import Count, Fraction, Items, NotNegative, Positive, Whole, listed, not_a_flag
+from sapwood.config.values import Count, Fraction, Items, NotNegative, Positive, Seconds, Whole, listed, not_a_flag
 from sapwood.errors import require
 
 MAX_SAMPLES_PER_STEP = 2**20
@@ -75,14 +75,14 @@ class Environment(Section):
     tools: Items = Field(default_factory=list)
     max_turns: Count = 4
     threads: Whole = 0
-    timeout: Positive | None = None
+    timeout: Seconds | None = None
     concurrency: Count | None = None
 
 
 class Agent(Section):
     function: Any = None
     concurrency: Annotated[Count, Field(le=4096)] = 64
-    timeout: Positive = 600
+    timeout: Seconds = 600
 
 
 class Vllm(Section):
@@ -96,7 +96,7 @@ class Vllm(Section):
     args: list[str] = Field(default_factory=list)
     transfer: Literal["auto", "adapter", "stream", "folder"] = "auto"
     folder: str | Path | None = None
-    timeout: Positive = 1800.0
+    timeout: Seconds = 1800.0
     retries: Annotated[Whole, Field(le=10)] = 2
 
 
