@@ -248,3 +248,13 @@ def test_a_call_inside_a_continued_thought_is_not_returned(tmp_path):
     answers, thought = [], '<tool_call>{"name": "tide", "arguments": {}}</tool_call> no'
     run(tmp_path, agent, tokenizer=thinking_tokenizer(), sampler=Scripted(lambda text, n: f"{thought}</think>ok</s>"))
     assert (answers[0].tool_calls, answers[0].reasoning_content, answers[0].content) == (None, thought, "ok")
+
+
+def test_a_thought_ends_before_a_stop_string(tmp_path):
+    def agent(base_url, api_key):
+        thoughts.append(ask(base_url, api_key, "a", stop="Obs:").choices[0].message.reasoning_content)
+        return 1
+
+    thoughts = []
+    run(tmp_path, agent, tokenizer=thinking_tokenizer(), sampler=Scripted(lambda text, n: "<think>hm Obs:"))
+    assert set(thoughts) == {"hm "}

@@ -120,8 +120,8 @@ class ModelCalls:
 def _as_answered(message: Message, chat: ChatRequest, seed: int) -> Message:
     """As OpenAI answers: the text ends before a stop string, and calls have ids."""
     message = dict(message)
-    for stop in chat.stop_strings:
-        message["content"] = message["content"].partition(stop)[0]
+    for stop, key in itertools.product(chat.stop_strings, message.keys() & {"content", "reasoning_content"}):
+        message[key] = message[key].partition(stop)[0]
     if calls := message.get("tool_calls"):
         # Some templates show ids to the model, so they must not be left to chance. Mistral's demand nine characters.
         calls = calls if chat.parallel_tool_calls else calls[:1]
