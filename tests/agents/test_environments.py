@@ -216,6 +216,7 @@ def test_an_episode_that_only_calls_tools_gets_0(reward, all_stall, want, tmp_pa
     [
         ({"tools": [partial(work, how="none")]}, "`work`: it is a partial"),
         (stepping(np.array([1.0, 2.0])), "`Game` gave the reward array"),
+        (answering([{"type": "image", "image": "x.png"}]), "The tool `work` returned an image"),
     ],
 )
 def test_what_cannot_be_used_is_refused_by_name(environment, message, tmp_path):

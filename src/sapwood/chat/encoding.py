@@ -295,9 +295,15 @@ class Encoder:
     def _with_images(self, messages: Messages, example: Example) -> tuple[Messages, list[Any]]:
         in_parts, images = with_image_parts(messages, column_images(example, self.settings.images), example.where)
         if images and self.processor is None:
-            raise ValueError(
-                f'{example.where} has images, but the model reads only text. Set `data.images = ""` to ignore them.'
-            )
+            for message in in_parts:
+                if message["role"] == "tool" and any(part["type"] == "image" for part in message["content"]):
+                    raise ValueError(
+                        f"The tool `{message.get('name', 'with no name')}` returned an image, but the model reads "
+                        f"only text. Have it return text, or take a model that reads images. See {example.where}."
+                    )
+            in_column = column_images(example, self.settings.images)
+            cure = 'Set `data.images = ""` to ignore them.' if in_column else "Take them out of its messages."
+            raise ValueError(f"{example.where} has images, but the model reads only text. {cure}")
         return in_parts, images
 
 
