@@ -167,6 +167,10 @@ def test_sharegpts_system_column_and_weights(tmp_path, monkeypatch):
     [
         ({"messages": [{"role": "system", "content": "Be brief."}, ASK, said("A")]}, "leaves out the 'system' message"),
         ({"messages": [ASK, said("A")], "videos": ["a.mp4"]}, "a column `videos`"),
+        ({"messages": [ASK, said("A")], "audio": "a.wav"}, "a column `audio`"),
+        ({"messages": [ASK, said("A", weight=0.5)]}, "the `weight` 0.5"),
+        ({"messages": [ASK, said("A", function_call=call()["function"])]}, "a `function_call`"),
+        ({"prompt": [ASK, said("A", function_call=call()["function"]), ASK], "completion": "B"}, "a `function_call`"),
         ({"messages": [ASK | {"content": [{"type": "video"}]}, said("A")]}, "only text and images"),
         ({"messages": [ASK, said(tool_calls=[{"arguments": {}}])]}, "`tool_calls` must be"),
         ({"messages": [ASK, said("A")], "tools": [{"type": "function"}]}, "schema with a name"),
@@ -176,6 +180,25 @@ def test_sharegpts_system_column_and_weights(tmp_path, monkeypatch):
 def test_data_that_would_be_lost_is_refused_at_start_up(row, message, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=f"row 1.*{message}"):
         trained([row], tmp_path, monkeypatch, template("{{ m.content if m.role != 'system' }}"))
+
+
+def test_a_system_column_beside_messages_is_the_system_message(tmp_path, monkeypatch):
+    ((prompt, _),) = trained([{"messages": [ASK, said("A")], "system": "S"}], tmp_path, monkeypatch)
+    assert prompt.startswith("<|open|>system\nS<|close|>")
+
+
+@pytest.mark.parametrize(
+    ("row", "want"),
+    [
+        ({"prompt": "Q", "completion": "A", "system": "S"}, {"`system` is not used"}),
+        ({"prompt": json.dumps([ASK]), "completion": json.dumps([said("A")])}, {"JSON text"}),
+        ({"prompt": "[S] Q", "completion": '[{"port": 1}]', "system": "S"}, set()),
+    ],
+)
+def test_data_that_may_be_meant_otherwise_is_announced(row, want, tmp_path):
+    run = train(tmp_path, algorithm="sft", steps=1, **{"data.train": [row], "eval.share": 0, "reward.functions": []})
+    warned = " ".join(run.summary["warnings"])
+    assert {text for text in ("`system` is not used", "JSON text") if text in warned} == want
 
 
 def test_a_tools_column_that_is_not_shown_is_announced():

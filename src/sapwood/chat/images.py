@@ -15,7 +15,7 @@ from sapwood.errors import require
 #: In a prompt's text, it marks the place of an image from the column, as in verl's data.
 IMAGE_TAG = "<image>"
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
-_UNREAD_COLUMNS = ("videos", "video", "audios")
+_UNREAD_COLUMNS = ("videos", "video", "audios", "audio")
 
 
 def check_media(prompt: str | Messages, example: Example, column: str | None) -> None:

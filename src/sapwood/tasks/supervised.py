@@ -1,5 +1,6 @@
 """Tasks whose replies are already written: demonstrations, and pairs of a better and a worse reply."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from sapwood.chat.encoding import MAX_BYTES_PER_TOKEN, Encoder, utf8_size
 from sapwood.chat.images import with_images_so_far
-from sapwood.chat.messages import Messages, as_messages, check_messages, prompt_of
+from sapwood.chat.messages import Message, Messages, as_messages, check_messages, holds, prompt_of, text_of
 from sapwood.config import Config
 from sapwood.data.conversations import as_written, decoded, from_sharegpt
 from sapwood.data.examples import Example, require_column
@@ -56,7 +57,7 @@ class Supervised(TextTask):
         self.train, held_out = read_splits(config.data, config.eval, self._first_prompt, config.project)
         for key, examples in (("data.train", self.train), ("data.eval", held_out)):
             for example in examples:
-                self.turns(example)  # refuses a malformed one before the model loads
+                self._check(example)  # before the model loads
             self.record_content(key, examples)
         self.held_out = self.to_evaluate(held_out)
         if config.reward.functions:
@@ -117,6 +118,27 @@ class Supervised(TextTask):
             rows.append(row)
         return rows
 
+    def _check(self, example: Example) -> None:
+        """Refuses a malformed example, and speaks up if it would not be trained as its author meant."""
+        turns = self.turns(example)
+        longest, _ = turns[-1]
+        for part in (longest, *(reply for _, reply in turns)):
+            for message in as_messages(part):
+                _check_keys(message, example)
+            if isinstance(part, str) and _is_json_of_messages(part, example):
+                self.warnings.setdefault(
+                    "json-text",
+                    f"{example.where}: a prompt or a reply is JSON text of messages, and is trained as that very "
+                    "text. If it is a conversation, store it as a list, or all of it in the column `messages`.",
+                )
+        system, first = example.values.get("system"), text_of(as_messages(longest)[0].get("content"))
+        if isinstance(system, str) and system != self.config.data.system and not holds(first, system):
+            self.warnings.setdefault(
+                "system-column",
+                f"{example.where}: the column `system` is not used. Make it the prompt's first message, with the "
+                "role `system`, or set `data.system`.",
+            )
+
     def _first_prompt(self, example: Example) -> str | Messages:
         prompt, _ = self.turns(example)[0]
         return prompt
@@ -162,6 +184,27 @@ class Supervised(TextTask):
             )
 
 
+def _check_keys(message: Message, example: Example) -> None:
+    if message.get("function_call"):
+        raise ValueError(
+            f"{example.where}: a message has a `function_call`, which chat templates leave out. Write it as "
+            '`"tool_calls": [{"type": "function", "function": ...}]`, and give its result the role `tool`.'
+        )
+    if message.get("weight") not in (None, 0, 1):
+        raise ValueError(
+            f"{example.where}: a message has the `weight` {message['weight']!r:.40}. It must be 1, to train on the "
+            "message, or 0, to only show it."
+        )
+
+
+def _is_json_of_messages(text: str, example: Example) -> bool:
+    with suppress(ValueError):
+        value = decoded(text, example, "")
+        first = value[0] if isinstance(value, list) and value else value
+        return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
+    return False
+
+
 def _reply(example: Example, column: str, why: str = "") -> Any:
     value = require_column(example, column, why)
     if column in _CONVERSATION_COLUMNS:
@@ -177,7 +220,7 @@ def _conversation(example: Example) -> Any:
     if column is None:
         return None
     messages, system = _reply(example, column), example.values.get("system")
-    has_system_column = column == "conversations" and isinstance(system, str) and system  # as in ShareGPT's shape
+    has_system_column = isinstance(system, str) and system  # as in ShareGPT's shape
     if has_system_column and isinstance(messages, list) and messages and messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
     return messages
