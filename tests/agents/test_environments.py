@@ -190,7 +190,10 @@ def two_turns(folder, environment, script=lambda text, number: BARE_CALL, **sett
 
 @pytest.mark.parametrize(
     "environment",
-    [*map(answering, ["caf\udce9", OSError("caf\udce9"), [{"type": "text", "text": "caf\udce9"}]]), stepping(1, "caf\udce9")],
+    [
+        *map(answering, ["caf\udce9", OSError("caf\udce9"), [{"type": "text", "text": "caf\udce9"}]]),
+        stepping(1, "caf\udce9"),
+    ],
     ids=["result", "error", "part", "observation"],
 )
 def test_half_a_character_is_spelled_out(environment, tmp_path, monkeypatch):
@@ -199,7 +202,9 @@ def test_half_a_character_is_spelled_out(environment, tmp_path, monkeypatch):
     assert r"caf\udce9</s>" in tiny_tokenizer().decode(seen[0][0][0]["response"])
 
 
-@pytest.mark.parametrize(("reward", "all_stall", "want"), [(1, False, [0, 2]), (1, True, [0, 0]), (None, False, [None] * 2)])
+@pytest.mark.parametrize(
+    ("reward", "all_stall", "want"), [(1, False, [0, 2]), (1, True, [0, 0]), (None, False, [None] * 2)]
+)
 def test_an_episode_that_only_calls_tools_gets_0(reward, all_stall, want, tmp_path, monkeypatch):
     def script(text, number):
         return BARE_CALL if all_stall or "u:stall" in text else "x</s>"

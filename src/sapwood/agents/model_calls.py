@@ -80,7 +80,9 @@ class ModelCalls:
             self.sampler_error = error
             raise ApiError(500, f"The sampler failed: {error}") from None
 
-        reply = encoder.read(prompt.ids, sampled["response"], chat.conversation() if chat.continue_final_message else "")
+        reply = encoder.read(
+            prompt.ids, sampled["response"], chat.conversation() if chat.continue_final_message else ""
+        )
         stretch = Stretch(prompt, sampled)
         stretch.transcript.append(("assistant", reply.text))
         message = _as_answered(reply.message, chat, seed)
