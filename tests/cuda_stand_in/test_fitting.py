@@ -4,6 +4,7 @@ import logging
 from contextlib import contextmanager
 from functools import partial
 from logging.handlers import BufferingHandler
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -11,7 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import sapwood as sw
+from sapwood.config import Config
 from sapwood.policies import Policy, fitting, memory
+from sapwood.training.learners import Learners
 from tests.cuda_stand_in import GIB, measure, on_stand_in
 from tests.cuda_stand_in.test_memory import peak_of_a_call, unrelated_rows
 from tests.support.models import tiny_learner, tiny_model
@@ -59,6 +62,27 @@ def test_only_what_cannot_fit_is_refused_and_what_is_doubtful_gets_a_warning():
         learner = sw.Learner(policy, optimizer=partial(torch.optim.SGD, lr=0.1), max_tokens=16)
     assert ["will probably not fit" in record.getMessage() for record in records] == [True]
     assert learner.update(unrelated_rows(1, 8), sw.losses.SFT())["skipped"] == 0
+
+
+def with_critic():
+    policy, critic = (sw.load_policy(deep_model(), precision="fp32", value_head=head) for head in (False, True))
+    return Learners(Config(model="unused"), lambda weights, rate: ADAMW(weights), policy, critic)
+
+
+@on_stand_in(memory=82 * MIB)
+def test_a_policy_and_a_critic_that_fit_only_alone_are_refused():
+    with pytest.raises(ValueError, match=r"and its critic does not fit.* 25\.3 MB.* 12\.6 MB.* 50\.6 MB"):
+        with_critic()
+
+
+@on_stand_in(memory=256 * MIB)
+def test_the_default_pass_leaves_room_for_the_other_learners_optimiser():
+    with patch.object(memory, "_SCRATCH", 0), patch.object(memory, "FEWEST_TOKENS", 8):
+        learners, free = with_critic(), fitting.free_bytes(torch.device("cuda", 0))
+        state = 2 * sum(weight.nbytes for weight in deep_model().parameters())
+        for learner in (learners.policy, learners.critic):
+            fitting_beside, alone = (memory.tokens_that_fit(learner.policy, room) for room in (free - state, free))
+            assert learner.max_tokens == fitting_beside < alone
 
 
 @pytest.mark.parametrize("is_object", [False, True])

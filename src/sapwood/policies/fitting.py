@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -48,25 +49,40 @@ class _Needs:
     def over(self, shards: float) -> "_Needs":
         return _Needs(self.weights / shards, self.gradients / shards, self.optimizer / shards, self.passes)
 
+    @staticmethod
+    def in_turn(needs: Sequence["_Needs"]) -> "_Needs":
+        """Of models that update one after the other. A step frees its gradients, and the optimiser's state stays."""
+        return _Needs(
+            weights=sum(one.weights for one in needs),
+            gradients=max(one.gradients for one in needs),
+            optimizer=sum(one.optimizer for one in needs),
+            passes=max(one.passes for one in needs),
+        )
 
-def check_fits(policy: Policy, shards: int, offload: bool, optimizer: Optimizer | None) -> None:
+
+def check_fits(
+    policy: Policy, shards: int, offload: bool, optimizer: Optimizer | None, critic: Policy | None = None
+) -> None:
     """Raises ValueError if an update cannot fit, and warns if it probably will not.
 
-    Before the policy is placed there is no `optimizer` yet, and it only refuses what would fit with none.
+    Before the policy is placed there is no `optimizer` yet, and it only refuses what would fit with none. A `critic`
+    is trained beside it, with the same settings.
     """
     if policy.device.type != "cuda" or not policy.trainable():
         return
     policy.kept.take()
-    room = free_bytes(policy.device) + _bytes_on_device(policy)
+    models = [policy] if critic is None else [policy, critic]
+    room = free_bytes(policy.device) + sum(map(_bytes_on_device, models))
     known_state = state_bytes(optimizer)
-    whole = _whole_needs(policy, ADAM_BYTES if known_state is None else known_state, sharded=offload or shards > 1)
+    whole = _whole_needs(models, ADAM_BYTES if known_state is None else known_state, sharded=offload or shards > 1)
     needs = whole.over(math.inf if offload else shards)
     cannot_fit = needs.weights + needs.gradients + (needs.optimizer if known_state else 0) > room
     if not cannot_fit and (optimizer is None or needs.total <= room):
         return
-    cures = _cures(policy, whole, shards, offload, room) or ["Nothing that sapwood can set: take a smaller model."]
+    name = type(policy.model).__name__ + ("" if critic is None else " and its critic")
+    cures = _cures(models, whole, shards, offload, room) or ["Nothing that sapwood can set: take a smaller model."]
     message = (
-        f"Training this {type(policy.model).__name__} {'does not' if cannot_fit else 'will probably not'} fit on "
+        f"Training this {name} {'does not' if cannot_fit else 'will probably not'} fit on "
         f"{policy.device}. It needs {_size(needs.total)} and has {_size(room)}, so it is {_size(needs.total - room)} "
         f"short. The weights take {_size(needs.weights)}, their gradients {_size(needs.gradients)}, "
         f"{'the optimiser' if known_state is not None else 'an optimiser like AdamW'} {_size(needs.optimizer)}, and "
@@ -82,7 +98,11 @@ def _bytes_on_device(policy: Policy) -> int:
     return sum(x.nbytes for x in tensors if x.device.type == "cuda")
 
 
-def _whole_needs(policy: Policy, state: int, sharded: bool) -> _Needs:
+def _whole_needs(models: Sequence[Policy], state: int, sharded: bool) -> _Needs:
+    return _Needs.in_turn([_own_needs(policy, state, sharded) for policy in models])
+
+
+def _own_needs(policy: Policy, state: int, sharded: bool) -> _Needs:
     learning = [weight for _, weight in policy.trainable()]
     return _Needs(
         weights=sum(weight.numel() * due_dtype(weight).itemsize for weight in policy.parameters()),
@@ -92,27 +112,31 @@ def _whole_needs(policy: Policy, state: int, sharded: bool) -> _Needs:
     )
 
 
-def _cures(policy: Policy, whole: _Needs, shards: int, offload: bool, room: int) -> list[str]:
+def _cures(models: Sequence[Policy], whole: _Needs, shards: int, offload: bool, room: int) -> list[str]:
     """The settings that would fit, each alone, with what it would need."""
     is_alone = shards == 1 and not offload
-    may_shard = quantisation_of(policy.model) is None
-    learning = sum(weight.numel() for _, weight in policy.trainable())
+    may_shard = all(quantisation_of(policy.model) is None for policy in models)
+    learning = sum(weight.numel() for policy in models for _, weight in policy.trainable())
     options: dict[str, _Needs] = {}
     if is_alone:
         eight_bits = replace(whole, optimizer=_EIGHT_BIT_ADAM_BYTES * learning)
         options['8-bit AdamW (`optim.quantize = "8bit"`)'] = eight_bits
-    if not policy.has_adapter:
-        options["LoRA (`[lora]`, or `load_policy(lora=...)`)"] = _with_adapter(policy, 1).over(shards)
+    if not any(policy.has_adapter for policy in models):
+        options["LoRA (`[lora]`, or `load_policy(lora=...)`)"] = _with_adapters(models, 1).over(shards)
     if is_alone and may_shard:
-        options['LoRA on 4-bit weights (`policy.quantize = "nf4"`)'] = _with_adapter(policy, _NF4_SHARE)
+        options['LoRA on 4-bit weights (`policy.quantize = "nf4"`)'] = _with_adapters(models, _NF4_SHARE)
     if may_shard and not offload:
-        sharded = replace(whole, passes=working_bytes(policy, True) + FEWEST_TOKENS * bytes_per_token(policy))
+        sharded = replace(whole, passes=_whole_needs(models, 0, sharded=True).passes)
         on_host = _size(whole.total - whole.passes)
         options[f"`offload` (`update.offload = true`), with {on_host} of the host's memory"] = sharded.over(math.inf)
         enough = next((n for n in range(shards + 1, _MOST_DEVICES) if sharded.over(n).total <= room), None)
         if enough is not None:
             options[f"sharding over {enough} such GPUs, with `torchrun`"] = sharded.over(enough)
     return [f"{name}: {_size(needs.total)}" for name, needs in options.items() if needs.total <= room]
+
+
+def _with_adapters(models: Sequence[Policy], share: float) -> _Needs:
+    return _Needs.in_turn([_with_adapter(policy, share) for policy in models])
 
 
 def _with_adapter(policy: Policy, share: float) -> _Needs:

@@ -34,12 +34,19 @@ _FP32_BYTES = 4
 ADAM_BYTES = 8
 
 
-def default_max_tokens(policy: Policy, state_bytes: int = ADAM_BYTES) -> int:
-    """`state_bytes` is what the optimiser keeps for each weight."""
+def default_max_tokens(policy: Policy, state_bytes: int = ADAM_BYTES, beside: Policy | None = None) -> int:
+    """`state_bytes` is what the optimiser keeps for each weight, also of a model that is to learn `beside` it."""
     policy.kept.take()  # its memory will be free for each update
     if policy.device.type != "cuda":
         return _CPU_TOKENS
-    return tokens_that_fit(policy, free_bytes(policy.device), state_bytes)
+    promised = 0 if beside is None else state_bytes * sum(weight.numel() for weight in _learning_on_device(beside))
+    return tokens_that_fit(policy, free_bytes(policy.device) - promised, state_bytes)
+
+
+def _learning_on_device(policy: Policy) -> list[torch.Tensor]:
+    """This rank's part of the weights whose optimiser state is on the device."""
+    is_offloaded = policy.sharding is not None and policy.sharding.offload
+    return [] if is_offloaded else [local(weight) for _, weight in policy.trainable()]
 
 
 def prefill_tokens(policy: Policy) -> int:

@@ -5,10 +5,12 @@ from typing import Any
 
 from sapwood.checkpoint.folders import move
 from sapwood.config import Config
-from sapwood.distributed import rank, together
+from sapwood.distributed import all_gather, rank, together
 from sapwood.learner import DamagedCheckpoint, Learner
 from sapwood.losses.base import Loss, Sum
 from sapwood.policies import Policy
+from sapwood.policies.fitting import check_fits, state_bytes
+from sapwood.policies.memory import ADAM_BYTES, default_max_tokens
 from sapwood.rollouts import Rollouts
 from sapwood.training.optimizers import OptimizerFactory
 from sapwood.training.schedule import RateSchedule
@@ -25,6 +27,8 @@ class Learners:
         self._schedules: dict[Learner, RateSchedule] = {}
         self.policy = self._build(policy, optimizer, config.optim.lr)
         self.critic = None if critic is None else self._build(critic, optimizer, config.critic.lr)
+        if self.critic is not None:
+            self._share_device(self.policy, self.critic)
         #: The optimiser steps that an `update` had taken when it failed.
         self.steps_ahead = 0
         #: Whether an optimiser failed in the middle of its step, so that some weights have moved and others not.
@@ -89,6 +93,17 @@ class Learners:
         learner.optimizer.register_step_post_hook(self._after_step)
         self._schedules[learner] = schedule
         return learner
+
+    def _share_device(self, actor: Learner, critic: Learner) -> None:
+        """Each was checked and sized alone, and neither optimiser allocates its state before its first step."""
+        sharding = actor.policy.sharding
+        shards, offload = (1, False) if sharding is None else (len(sharding.ranks[0]), sharding.offload)
+        with together():
+            check_fits(actor.policy, shards, offload, actor.optimizer, critic.policy)
+        if self._config.update.max_tokens is None:
+            for learner, other in ((actor, critic), (critic, actor)):
+                own = default_max_tokens(learner.policy, state_bytes(learner.optimizer) or ADAM_BYTES, other.policy)
+                learner.max_tokens = min(all_gather(own))
 
     def _update(self, learner: Learner, batch: Rollouts, loss: Loss, steps_done: int) -> dict[str, float]:
         assert learner.scheduler is not None
