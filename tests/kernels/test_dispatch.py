@@ -41,7 +41,12 @@ def arguments(name, dtype=torch.float32, other_dtype=torch.float32):
         "rotate": (heads, other, other),
         "frozen_linear": (x, other[0], other_dtype),
         "dense_decoder": (x, None, ()),
-        "paged_attention": (heads, Pages(other[None, None], other[None, None]), None, AttentionSettings(0.3, 5, 2.0, torch.zeros(1))),
+        "paged_attention": (
+            heads,
+            Pages(other[None, None], other[None, None]),
+            None,
+            AttentionSettings(0.3, 5, 2.0, torch.zeros(1)),
+        ),
         "draw": (x, 1.0, None, None),
     }[name]
 

@@ -130,8 +130,8 @@ def _refuse_verls_tables(layer: Mapping[str, Any]) -> None:
     """Each of these is one value here, and a table in verl."""
     values = {"algorithm": layer.get("algorithm"), "model": layer.get("model")}
     for key, value in (values | {"critic.model": layer.get("critic", {}).get("model")}).items():
-        for inner in value if isinstance(value, Mapping) else ():
-            message = unknown_key(f"{key}.{inner}", value[inner], list(Config.dotted_keys()))
+        for inner, given in value.items() if isinstance(value, Mapping) else ():
+            message = unknown_key(f"{key}.{inner}", given, list(Config.dotted_keys()))
             raise ValueError(f"`{key}` takes one value, not a table. {message}")
 
 

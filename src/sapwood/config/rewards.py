@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from sapwood.config.section import Section
-from sapwood.config.values import Items, Positive, Whole, listed, not_a_flag
+from sapwood.config.values import Items, Seconds, Whole, listed, not_a_flag
 
 
 class Reward(Section):
@@ -13,7 +13,7 @@ class Reward(Section):
     weights: Annotated[list[float], BeforeValidator(listed)] | None = None
     shuffle: bool = False
     threads: Annotated[Whole, Field(le=4096)] = 0
-    timeout: Annotated[Positive, Field(le=10**9)] | None = None
+    timeout: Seconds | None = None
     timeout_score: Annotated[float, BeforeValidator(not_a_flag)] | None = None
 
     @model_validator(mode="after")

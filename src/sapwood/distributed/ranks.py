@@ -169,12 +169,13 @@ def on_shared_error(handler: Callable[[BaseException], None], *kinds: type[BaseE
     """
     failures = Failures()
     token = _FAILURES.set(failures)
+    caught: tuple[type[BaseException], ...] = (Exception, *kinds)
     try:
         try:
             with naming_exits():
                 yield
             all_gather(None)  # hears of a rank that has left
-        except (Exception, *kinds) as error:
+        except caught as error:
             if world_size() > 1 and failures.relayed is None:
                 if not failures.can_announce(error):
                     raise

@@ -4,7 +4,7 @@ The model's own code computes queries, keys and values. What happens to them is 
 argument of the model's forward call, which transformers hands down to every attention layer.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -67,19 +67,21 @@ class TreeAttend:
         if self._stands_alone:
             return range_attention(query, key, value, mask, **settings)
         # Under autocast a norm or a rotation may leave keys in fp32, which a GPU's kernel would round in a copy.
-        own = {(layer, "key"): key.to(value.dtype), (layer, "value"): value}
+        key = key.to(value.dtype)
+        own: dict[Hashable, Tensor] = {(layer, "key"): key, (layer, "value"): value}
         if self._record:
             self.states |= own
         if prefix is None:
-            return range_attention(query, *own.values(), mask, **settings)
+            return range_attention(query, key, value, mask, **settings)
 
         joined = {name: prefix.extend(name, states) for name, states in own.items()}
+        keys, values = joined.values()
         if self._checkpointing:  # it keeps nothing anyway, by hooks that ours would replace
-            return range_attention(query, *joined.values(), mask, **settings)
+            return range_attention(query, keys, values, mask, **settings)
         # Each layer of each pass would keep a copy of all keys and values from the root on. They are joined again.
         makers = {id(joined[name]): partial(prefix.joined, name, states.detach()) for name, states in own.items()}
         with saved_tensors_hooks(partial(_maker_of, makers), lambda make: make()):
-            return range_attention(query, *joined.values(), mask, **settings)
+            return range_attention(query, keys, values, mask, **settings)
 
     def take_states(self) -> dict[Hashable, Tensor]:
         """Also those of `recurrence`. It ends the recording, as activation checkpointing calls the layers again."""
@@ -89,7 +91,7 @@ class TreeAttend:
         return states | self.recurrence.take_states()
 
 
-def _maker_of(makers: dict[int, Callable[[], Tensor]], x: Tensor) -> Callable[[], Tensor]:
+def _maker_of(makers: Mapping[int, Callable[[], Tensor]], x: Tensor) -> Callable[[], Tensor]:
     """What gives back a tensor that is saved for the backward pass."""
     if id(x) in makers:
         return makers[id(x)]

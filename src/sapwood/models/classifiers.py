@@ -94,7 +94,7 @@ def _read(source: Source, dtype: torch.dtype) -> Any:
 def _first_logits(model: Any, rows: Sequence[Sequence[int]], max_tokens: int) -> list[float]:
     """What the model gives each row alone, from batches of at most `max_tokens` with their padding."""
     pad = model.config.get_text_config().pad_token_id
-    scores = {}
+    scores: dict[int, float] = {}
     # A decoder scores the last token that is not its own padding. Given one that it lacks, it would score another.
     for places in _batches(rows, 0 if pad is None else max_tokens):
         tensors = [torch.tensor(rows[place], device=model.device) for place in places]

@@ -24,7 +24,7 @@ def loading_options(
     method = "bitsandbytes" if stored is None else stored.get("quant_method", "bitsandbytes")
     if stored is not None and quantize is not None and method != "bitsandbytes":
         raise ValueError(f"{name} is quantised with {method} already. Leave `quantize` out, or name the original.")
-    if method in _DEQUANTISED:
+    if stored is not None and method in _DEQUANTISED:
         logging.getLogger("sapwood").warning(
             f"{name} is stored in {_DEQUANTISED[method]}, which cannot be trained, so it is dequantised as it loads. "
             "It takes as much memory as an unquantised model, and is exported as one."

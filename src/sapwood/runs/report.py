@@ -86,11 +86,12 @@ def _metric_charts(runs: Sequence[RunContents], titles: dict[str, str], constant
 
 def _intervals(figures: dict[int, Line | None]) -> list[tuple[float, float, float, float]]:
     """From the figures at each step."""
-    return [
-        (step, own["reward"], *(own["reward"] if own[end] is None else own[end] for end in ("low", "high")))
-        for step, own in figures.items()
-        if own is not None and own["reward"] is not None
-    ]
+    intervals: list[tuple[float, float, float, float]] = []
+    for step, own in figures.items():
+        if own is not None and (mean := own["reward"]) is not None:
+            low, high = (mean, mean) if own["low"] is None else (own["low"], own["high"])
+            intervals.append((step, mean, low, high))
+    return intervals
 
 
 def _headline_chart(runs: Sequence[RunContents]) -> Line | None:

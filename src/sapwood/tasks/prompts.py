@@ -142,7 +142,7 @@ class Prompts(TextTask):
         self._sampler.close()
 
     def evaluate(self, learner: Learner, step: int) -> list[Outcome]:
-        outcomes = []
+        outcomes: list[Outcome] = []
         for name, held_out in by_set(self._prepared(learner.policy).held_out).items():
             changes = self.config.eval.sampling_of(name)
             n, temperature = changes.pop("n"), changes.pop("temperature", self.config.sampling.temperature)

@@ -86,7 +86,7 @@ def _config(stored: Stored, overrides: Sequence[Mapping[str, Any]], keys: tuple[
 
 def _opened(folder: Path, config: Config) -> Policy:
     has_value_head = config.policy.value_head or (folder / VALUE_HEAD_FILE).exists()
-    options = config.policy_options() | {"revision": None, "value_head": has_value_head}
+    options: dict[str, Any] = config.policy_options() | {"revision": None, "value_head": has_value_head}
     return load_policy(folder, **options)
 
 

@@ -31,9 +31,9 @@ def _samples(batch: Rollouts, count: int) -> Iterator[dict[str, Any]]:
     rows_of = np.split(episodes.row_order, np.cumsum(episodes.sizes)[:-1])
     columns = {name: batch.column(name) for name in batch.columns if name in _SHOWN or name.startswith("reward")}
     groups: dict[int, list[list[dict[str, Any]]]] = {}
-    for rows in rows_of:
-        episode = [{name: column[row] for name, column in columns.items()} for row in rows]
-        groups.setdefault(batch.groups[rows[0]], []).append(episode)
+    for places in rows_of:
+        episode = [{name: column[place] for name, column in columns.items()} for place in places]
+        groups.setdefault(batch.groups[places[0]], []).append(episode)
     # A group whose samples all did equally well shows nothing of what the step learned.
     for group in sorted(groups.values(), key=lambda group: len({rows[-1].get("reward") for rows in group}) == 1):
         group.sort(key=lambda rows: -(_advantage(rows) or 0))

@@ -111,7 +111,7 @@ def load_critic(config: Config, policy: Policy) -> Policy | None:
         raise ValueError("`critic.model` is for language models. For a robot, set `policy.value_head = true`.")
     if isinstance(config.model, torch.nn.Module) and config.critic.model is config.model:
         raise ValueError("`critic.model` is the same object as `model`, and both are trained in place. Pass a copy.")
-    options = config.policy_options() | {"revision": config.critic.revision, "value_head": True}
+    options: dict[str, Any] = config.policy_options() | {"revision": config.critic.revision, "value_head": True}
     with config.project.model(config.critic.model, "critic.model") as source:
         # A critic never reaches the vocabulary head, which then needs no gradient and no optimiser state.
         critic = load_policy(source, trainable=lambda name: not name.startswith("lm_head."), **options)

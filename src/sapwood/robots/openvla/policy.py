@@ -46,7 +46,7 @@ class OpenVLAPolicy(VisionPolicy):
     def features(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Features:
         return super().features(work, self.laid_out(batch), prefix)
 
-    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> Prefix:
+    def hold(self, work: Pass, batch: Rollouts, prefix: Prefix | None) -> tuple[Prefix, Features | None]:
         return super().hold(work, self.laid_out(batch), prefix)
 
     def export(
