@@ -126,9 +126,14 @@ def test_rows_of_unequal_length_share_a_pass_unless_their_length_counts(name, pa
     assert_matches_reference(sw.Learner(policy), batch, sw.losses.SFT())
 
 
-def test_rows_are_not_padded_for_a_model_that_sees_later_tokens():
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x + 0.01 * x.mean(1, keepdim=True), lambda x: x * (1 + 0.01 * x.shape[1])],
+    ids=["later tokens", "the row's length"],
+)
+def test_rows_are_not_padded_for_a_model_that_sees_what_follows(change):
     model = tiny_model()
-    model.model.norm.register_forward_hook(lambda _, __, x: x + 0.01 * x.mean(1, keepdim=True))
+    model.model.norm.register_forward_hook(lambda _, __, x: change(x))
     policy = sw.load_policy(model, precision="fp32")
     assert (policy.layout, policy.traits.side_by_side, policy.traits.pads) == ("rows", True, False)
     assert_matches_reference(sw.Learner(policy), sw.Rollouts.from_rows(random_rows(3)), LOSS)

@@ -92,13 +92,17 @@ class Comparisons:
         self._layout(runner, "rows", 2 * _LENGTH if runner.traits.side_by_side else 1)
 
     def unequal_rows(self, runner: Runner) -> None:
-        """A row's start, padded beside a whole row."""
+        """A short row padded beside a long one, against each alone. A model may see the padding, or only its length."""
         rows = [{"prompt": ids[:1], "response": ids[1:]} for ids in (self.ids[0], self.ids[1, : _SHARED + 1])]
         batch = Rollouts.from_rows(rows)
-        (work,) = plan_passes(batch, np.arange(2), "rows", 2 * _LENGTH, pad=True)
-        features = runner.features(work, batch, None)
-        want = torch.cat([self.logits[0, :-1], self.logits[1, :_SHARED]])[self._send(work.scored)]
-        _require_close(features.head.logits(features.states[self._send(features.sources)]), want)
+
+        def logits(*chosen: int) -> Tensor:
+            (work,) = plan_passes(batch, np.array(chosen), "rows", 2 * _LENGTH, pad=True)
+            features = runner.features(work, batch, None)
+            in_order = features.sources[np.argsort(work.scored)]
+            return features.head.logits(features.states[self._send(in_order)])
+
+        _require_close(logits(0, 1), torch.cat([logits(0), logits(1)]))
 
     def tree(self, runner: Runner) -> None:
         self._layout(runner, "tree", 2 * _LENGTH)
