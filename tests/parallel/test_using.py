@@ -192,6 +192,8 @@ def test_reading_matrices_as_stored_changes_no_value(tmp_path, make):
 def test_layers_that_do_not_fit_are_streamed_with_a_warning(monkeypatch, caplog):
     model = tiny_model()
     monkeypatch.setattr(deferred, "free_bytes", lambda device: 0)
-    loader = deferred._LayerLoader("Tiny", list(model.model.layers), torch.device("cuda"), share=0.5)
-    assert not loader._layers_fit() and not loader._layers_fit()
-    assert caplog.text.count("The layers of this Tiny") == 1
+    deferred.defer_layers(model, torch.device("cuda"))
+    deferred.settle(model)
+    deferred.settle(model)
+    assert {weight.device.type for weight in model.parameters()} == {"cpu"}
+    assert caplog.text.count(f"The layers of this {type(model).__name__}") == 1
