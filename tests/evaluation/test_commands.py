@@ -185,7 +185,8 @@ def test_what_the_released_version_stored_is_reported_evaluated_and_exported(tmp
     learner = programs.make_learner(project, "lora")
     learner.load(project / "checkpoint-lora")
     ids = IDS % 8
-    torch.testing.assert_close(sw.load_policy("alone").model(ids).logits, learner.policy.model(ids).logits)
+    exported = sw.load_policy("alone", precision="fp32")
+    torch.testing.assert_close(exported.model(ids).logits, learner.policy.model(ids).logits)
 
 
 def on_each_rank(project):
