@@ -3,14 +3,21 @@ BIN := .venv/bin
 # The folder of the engines' own environments, which take several GB.
 SAPWOOD_ENGINES ?= .engines
 
-.PHONY: quickstart test test-engines lint docs peers
+# Python compiles and keeps the modules that are imported. pip would compile all the others too, which takes minutes.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart test test-slow test-engines lint docs peers
 
 quickstart: .venv/.core
 	$(BIN)/sapwood train lookup
 
 # Most tests use tiny models, which gain more from a second process than from a second thread.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -q -m slow
 
 # The tests that need a real engine. Each engine is installed by its script in tests/engines.
 test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed $(SAPWOOD_ENGINES)/libero/.installed \
@@ -21,7 +28,7 @@ test-engines: .venv/.dev $(SAPWOOD_ENGINES)/vllm/.installed $(SAPWOOD_ENGINES)/l
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 docs: .venv/.dev
@@ -29,18 +36,18 @@ docs: .venv/.dev
 
 # TRL and verl for the benchmarks, without their GPU dependencies, on this environment's torch and transformers.
 peers: .venv/.dev
-	$(BIN)/pip install -q accelerate requests fastapi uvicorn
-	$(BIN)/pip install -q --no-deps --upgrade --target .peers trl==1.20.0 verl==0.9.1 ray hydra-core omegaconf \
+	$(INSTALL) accelerate requests fastapi uvicorn
+	$(INSTALL) --no-deps --upgrade --target .peers trl==1.20.0 verl==0.9.1 ray hydra-core omegaconf \
 		antlr4-python3-runtime==4.9.3 codetiming einops cachetools torchdata orjson msgpack protobuf uvloop
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e .
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -e .
 	touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/pip install -q -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@
 
 # It holds vLLM and this project too.

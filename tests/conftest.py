@@ -1,3 +1,4 @@
+import gc
 import os
 
 import torch
@@ -13,3 +14,7 @@ settings.register_profile(
     "sapwood", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("sapwood")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers have imported

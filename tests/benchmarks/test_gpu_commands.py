@@ -22,6 +22,7 @@ def run(script, *arguments, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_a_consumer_card():
     table = run("gpu_compile.py", "--architectures", "80", "90", "--dtypes", "bf16", "--widths", "128")
     rows = [line.split() for line in table.splitlines()[2:]]
@@ -32,6 +33,7 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_a_consumer_card():
     assert max(float(row[-3]) for row in rows if row[0] == "sm_80") <= 99
 
 
+@pytest.mark.slow
 def test_fp32_attention_compiles_to_true_fp32_products_with_every_option():
     assert "backward_keys" in run(
         "gpu_compile.py", "--architectures", "90", "--dtypes", "fp32", "--widths", "64", "--options"

@@ -223,6 +223,7 @@ def test_head_memory_does_not_grow_with_tokens():
 @needs_compiler
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+@pytest.mark.slow
 def test_the_kernels_are_right_with_narrower_vectors(flag, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "_FLAGS", [*library._FLAGS, flag])

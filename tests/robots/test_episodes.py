@@ -162,6 +162,7 @@ def test_every_backbone_collects_and_updates_on_one_rank_or_two(backbone, decodi
 
 
 @pytest.mark.parametrize("decoding", ["parallel", "autoregressive"])
+@pytest.mark.slow
 def test_real_smolvlm_collects_and_updates(decoding):
     actions = sw.ActionTokens(
         48896, decoding=decoding, action_dim=2, state_dim=STATE if decoding == "parallel" else None
