@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from PIL import Image
 
 import sapwood as sw
+from sapwood.config import load_config
 from sapwood.distributed import rank
-from sapwood.robots import Agent, Collector, Observation, RobotTask, metaworld_scene
+from sapwood.robots import Agent, Collector, MetaWorld, Observation, RobotTask, metaworld_scene
+from sapwood.robots.scenes import Simulation
 from tests.support.ranks import on_ranks
 from tests.support.robots import (
     BINS,
@@ -273,6 +276,19 @@ def test_metaworld_starts_go_by_the_seed_alone():
     assert (frames == fresh.render()).all() and (states[0] == states[1]).all()
     fresh.reset(seed=2)
     assert (frames != fresh.render()).any()
+
+
+def test_blank_frames_hide_every_camera_and_keep_the_state(tmp_path):
+    def first_observation(blank):
+        task = {"task.tasks": ["faucet-open"], "task.cameras": ["topview", "corner2"], "task.blank_frames": blank}
+        (scene,) = MetaWorld(load_config("metaworld", task), tmp_path).scenes()
+        with closing(scene.make()) as env:
+            return Simulation(scene, env, 0).observe()
+
+    seen, blank = first_observation(False), first_observation(True)
+    assert [frame.any() for frame in seen.images] == [True, True]
+    assert np.array_equal(blank.images, np.zeros_like(seen.images))
+    assert np.array_equal(blank.state, seen.state)
 
 
 def test_metaworld_says_what_is_wrong(monkeypatch):
