@@ -18,3 +18,7 @@ settings.load_profile("sapwood")
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that torch and transformers have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report its frozen objects as leaks on exit
