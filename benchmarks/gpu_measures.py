@@ -1,308 +1,256 @@
-"""What `gpu.py` measures. Models are randomly initialised, and batches are generated."""
+"""What `gpu.py` measures: each public function is one of its parts."""
 
-import copy
-import gc
-import math
-import time
 from functools import partial
-from importlib.metadata import version
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import gpu_baselines as baselines
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen3_5TextConfig, Qwen3Config
-from transformers.utils.import_utils import is_flash_linear_attention_available
+from gpu_bench import GIB
+from gpu_workloads import config_of, random_model, tree_work, whole_tree, workloads
 
 import sapwood as sw
 from sapwood.kernels.attention import range_attention
 from sapwood.kernels.head import Head, Targets, head_loss
 from sapwood.kernels.linear import Weight
-from sapwood.plan import RangeMask, plan_passes
+from sapwood.policies.memory import cached_numbers_per_token
 
-GIB = 1 << 30
-QWEN3 = {"vocab_size": 151_936, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
-MODELS = {
-    "Qwen3-0.6B": QWEN3 | {"head_dim": 128, "hidden_size": 1024, "intermediate_size": 3072},
-    "Qwen3-1.7B": QWEN3 | {"head_dim": 128, "hidden_size": 2048, "intermediate_size": 6144},
-}
-TINY = {"vocab_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-TINY |= {"head_dim": 16, "hidden_size": 32, "intermediate_size": 48}
-# Qwen3.5-0.8B's decoder: three layers in four are DeltaNet's.
-HYBRID = {"vocab_size": 248_320, "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584}
-HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
-HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
-TINY_HYBRID = TINY | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-TINY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name.
-PEAKS = {"H100 80GB HBM3": 989, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H200": 989, "A100": 312}
 # At a rate of 0 a step costs what it always does, and every system meets the same weights.
 ADAMW = partial(torch.optim.AdamW, lr=0.0, fused=True)
+SHORT = "groups", "turns", "distinct"
 
 
-def workloads(vocabulary, size):
-    """About 64 times `size` tokens each, counted row by row."""
-    rng = np.random.default_rng(0)
+def step(bench):
+    """A whole GRPO step, on 16 groups of eight answers whose lengths are uneven.
 
-    def text(length):
-        return rng.integers(vocabulary, size=length).tolist()
-
-    def row(prompt, response):
-        old = [-math.log(vocabulary)] * len(response)
-        return {"prompt": prompt, "response": response, "advantages": rng.normal(), "old_log_probs": old}
-
-    turn, prompts, talks = size // 16, [text(size) for _ in range(4)], [text(2 * size) for _ in range(4)]
-    return {
-        "groups": [row(prompt, text(size)) for prompt in prompts for _ in range(8)],
-        "turns": [row(talk[:at], talk[at : at + turn]) for talk in talks for at in range(turn, 2 * size, 2 * turn)],
-        "distinct": [row(text(size), text(size)) for _ in range(32)],
-    }
+    A random model draws each token about equally often. So with this share of them as stops, lengths are geometric
+    with a mean near half of `size`, and one answer in seven runs to the limit of `size`.
+    """
+    for name in bench.chosen(["Qwen3-0.6B"]):
+        learner = sw.Learner(_policy(bench, name), optimizer=partial(ADAMW, lr=1e-6))
+        vocabulary, size = learner.policy.vocabulary, bench.size
+        prompts = np.random.default_rng(0).integers(vocabulary, size=(2 if bench.tiny else 16, size // 4)).tolist()
+        settings = {"n": 8, "max_new_tokens": size, "stop": range(2 * vocabulary // size)}
+        one_step = partial(_one_step, bench, learner, partial(sw.sample, learner.policy, prompts, **settings))
+        first, later = one_step(seed=0), one_step(seed=1)
+        bench.report(f"step {name}", **later, first_seconds=first["seconds"], gib=bench.peak_gib())
 
 
-def tree_work(model, rows):
-    """The tokens in the rows' tree, and the FLOPs of an update that computes each once and nothing in vain."""
-    (tree,) = plan_passes(sw.Rollouts.from_rows(rows), np.arange(len(rows)), "tree", 10**9)
-    config, weights = model.config, sum(p.numel() for p in model.model.layers.parameters() if p.ndim == 2)
-    attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * (tree.depth + 1).sum()
-    return tree.size, 6.0 * (weights * tree.size + attention + model.lm_head.weight.numel() * len(tree.read()))
+def _one_step(bench, learner, sample, seed):
+    batches = []
+    sampling = bench.time_once(lambda: batches.append(sample(seed=seed)))
+    (batch,) = batches
+    scored = sw.advantages.grpo(batch.with_columns(reward=np.random.default_rng(0).random(len(batch))))
+    updating = bench.time_once(partial(learner.update, scored, sw.losses.PPO()))
+    seconds, lengths = sampling + updating, batch.lengths
+    figures = {"seconds": seconds, "sampling_seconds": sampling, "tokens_per_second": float(lengths.sum()) / seconds}
+    return figures | {"mean_length": float(lengths.mean()), "longest": int(lengths.max())}
 
 
-def sample_afresh(policy, prompts, **settings):
+def sampler(bench):
+    for name in bench.chosen(["Qwen3-0.6B", "Qwen3-8B"]):
+        _sampling(bench, name, (1, 8, 64, 512) if name == "Qwen3-0.6B" else (64,))
+
+
+def _sampling(bench, name, row_counts):
+    """Rows with prompts of their own, so that each step reads all their keys and values."""
+    policy = _policy(bench, name, trainable=False)
+    model, prompt, new = policy.model, bench.size // 2, bench.size // 8
+    for rows in row_counts[:1] if bench.tiny else row_counts:
+        prompts = torch.randint(policy.vocabulary, (rows, prompt), generator=torch.Generator().manual_seed(0))
+        ours = partial(_sample_afresh, policy, prompts.tolist())
+        seconds, per_step = _decoding(bench, ours, new)
+        figures = {"tokens_per_second": rows * new / seconds, "ms_a_step": 1e3 * per_step}
+        if type(model).__name__ == "Qwen3ForCausalLM":
+            table = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
+            cached = rows * (prompt + 3 * new // 2) * cached_numbers_per_token(policy)
+            read = (sum(x.numel() for x in model.parameters()) - table + cached) * bench.dtype.itemsize
+            figures["share_of_bandwidth"] = read / per_step / bench.bytes_per_second
+        if bench.arguments.baselines and rows == row_counts[0 if bench.tiny else min(2, len(row_counts) - 1)]:
+            policy.kept.take()
+            prompts = prompts.to(bench.device)
+            settings = {"attention_mask": torch.ones_like(prompts), "do_sample": True, "top_k": 0, "pad_token_id": 0}
+            # cuDNN's attention would build a plan for each new length, which takes far longer than the step.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            _, their_step = _decoding(bench, partial(model.generate, prompts, **settings), new // 8 + 1)
+            torch.backends.cuda.enable_cudnn_sdp(True)
+            figures["generate_ms_a_step"] = 1e3 * their_step
+        bench.report(f"sampler {name} {rows} rows", **figures)
+        bench.profile(f"sampler {name} {rows} rows", partial(ours, max_new_tokens=new // 2))
+        policy.kept.take()
+
+
+def _sample_afresh(policy, prompts, **settings):
     """With nothing kept from the last call, as after an update."""
     policy.kept.take()
     return sw.sample(policy, prompts, **settings)
 
 
-class Bench:
-    def __init__(self, device, tiny, peak_tflops):
-        self.device, self.tiny, self.on_gpu = device, tiny, device.type == "cuda"
-        self.precision, self.dtype = ("bf16", torch.bfloat16) if self.on_gpu else ("fp32", torch.float32)
-        self.autocast = partial(torch.autocast, device.type, enabled=self.on_gpu, dtype=torch.bfloat16)
-        self.size = 16 if tiny else 1024  # of a prompt, and of a response
-        self.results, self.faults = [], []
-        name = torch.cuda.get_device_name(device) if self.on_gpu else "cpu"
-        self.peak = peak_tflops or next((peak for part, peak in PEAKS.items() if part in name), None)
-        a = self.random(8 * self.size, 8 * self.size)
-        rate = 2 * len(a) ** 3 / self.time(lambda: a @ a, 20) / 1e12
-        versions = {package: version(package) for package in ("torch", "triton", "transformers")}
-        self.report("machine", device=name, **versions, product_tflops=rate, peak_tflops=self.peak)
+def _decoding(bench, sample, new):
+    """The seconds of a call for `new` tokens, and those of each step that a call for twice as many adds."""
+    sample(max_new_tokens=new)
+    short, long = (bench.time_once(partial(sample, max_new_tokens=count)) for count in (new, 2 * new))
+    return short, (long - short) / new
 
-    def random(self, *shape):
-        return torch.randn(shape, dtype=self.dtype, device=self.device)
 
-    def report(self, name, **figures):
-        self.results.append({"name": name} | figures)
-        shown = (
-            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items()
+def update(bench):
+    for name in bench.chosen(["Qwen3-0.6B", "Qwen3-1.7B"]):
+        _updating(bench, name, [*SHORT, "long"], [baselines.packed, baselines.gathered])
+
+
+def lora(bench):
+    """Rank 16 on every linear layer but the head."""
+    if find_spec("peft") is None:
+        print("lora needs peft, and is left out.")
+        return
+    from peft import LoraConfig
+
+    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    for name in bench.chosen(["Qwen3-4B", "Qwen3-8B"]):
+        _updating(bench, name, ["16k" if name == "Qwen3-4B" else "groups"], [baselines.packed], lora=adapter)
+
+
+def mixture(bench):
+    """Four layers are what one card can train whole."""
+    for name in bench.chosen(["Qwen3-30B-A3B/4-layers"]):
+        _updating(bench, name, ["groups"], [baselines.packed], compiled=False)
+    for name in bench.chosen(["Qwen3-30B-A3B"]):
+        _sampling(bench, name, (64,))
+
+
+def hybrid(bench):
+    """Packed rows would let a row's state run on into the next, so the baseline is padded."""
+    for name in bench.chosen(["Qwen3.5-0.8B"]):
+        bench.machine["flash_linear_attention"] = find_spec("fla") is not None
+        _sampling(bench, name, (64,))
+        _updating(bench, name, ["groups"], [baselines.padded], compiled=False)
+
+
+def _policy(bench, name, **settings):
+    bench.clear()
+    dtype = bench.dtype if settings else torch.float32
+    model = random_model(name, bench.tiny, bench.device, dtype)
+    policy = sw.load_policy(model, precision=bench.precision, device=bench.device, **settings)
+    if policy.layout != "tree":
+        bench.faults.append(f"{name} is not in the tree, because {policy.layout_reason}.")
+    return policy
+
+
+class _Update(NamedTuple):
+    seconds: float
+    norm: float
+    gib: float
+
+
+def _timed_update(bench, call):
+    norms = []
+    bench.clear()
+    seconds = bench.time(lambda: norms.append(call()), 2)
+    return _Update(seconds, norms[0], bench.peak_gib())
+
+
+def _updating(bench, name, names, others, compiled=True, **settings):
+    learner = sw.Learner(_policy(bench, name, **settings), optimizer=ADAMW)
+    model, batches, ours = learner.policy.model, workloads(learner.policy.vocabulary, bench.size), {}
+    name += " with LoRA" if "lora" in settings else ""
+    for workload in names:
+        rows = batches[workload]
+        call = partial(_our_update, learner, rows)
+        ours[workload] = result = _timed_update(bench, call)
+        tokens, flops = tree_work(model, rows)
+        row_tokens, tflops = sum(baselines.length(row) - 1 for row in rows), flops / result.seconds / 1e12
+        bench.report(
+            f"update {name} {workload}",
+            seconds=result.seconds,
+            tokens_per_second=row_tokens / result.seconds,
+            sharing=row_tokens / tokens,
+            tflops=tflops,
+            share_of_peak=bench.peak and tflops / bench.peak,
+            max_tokens=learner.max_tokens,
+            gib=result.gib,
         )
-        print(f"{name}:", ", ".join(shown), flush=True)
+        bench.profile(f"update {name} {workload}", call)
+    max_tokens = learner.max_tokens
+    del learner, call
+    for baseline in others if bench.arguments.baselines else ():
+        for workload in names:
+            theirs, how = _baseline(bench, baseline, model, batches[workload], max_tokens, compiled and bench.on_gpu)
+            what, ratio = f"{baseline.__name__} {name} {workload}", theirs.seconds / ours[workload].seconds
+            bench.report(what, seconds=theirs.seconds, over_sapwood=ratio, **how, gib=theirs.gib)
+            bench.compare_norms(what, ours[workload].norm, theirs.norm)
 
-    def time(self, call, repeats):
-        """The mean in seconds, after one call that compiles and allocates."""
-        wait = torch.cuda.synchronize if self.on_gpu else lambda: None
-        call()
-        wait()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        wait()
-        return (time.perf_counter() - began) / repeats
 
-    def clear(self):
-        """Frees what can be freed, and returns the GiB that stay."""
-        gc.collect()
-        if self.on_gpu:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        return self.peak_gib()
+def _our_update(learner, rows):
+    return learner.update(sw.Rollouts.from_rows(rows), sw.losses.PPO())["grad_norm"]
 
-    def peak_gib(self):
-        return torch.cuda.max_memory_allocated() / GIB if self.on_gpu else 0.0
 
-    def models(self):
-        for name, shape in ({"tiny": TINY} if self.tiny else MODELS).items():
-            torch.manual_seed(0)
-            with self.device:
-                model = AutoModelForCausalLM.from_config(Qwen3Config(**shape, tie_word_embeddings=True))
-            yield name, model.float().eval()
+def _baseline(bench, baseline, model, rows, max_tokens, compiled):
+    """With passes as large as sapwood's or the largest that fit, and with checkpointing only if none does."""
+    optimizer = ADAMW(x for x in model.parameters() if x.requires_grad)
+    longest = max(map(baselines.length, rows))
+    sizes = sorted({max(longest, max_tokens * quarters // 4) for quarters in (4, 3, 2, 1)}, reverse=True)
+    for size, checkpointing in [*((size, False) for size in sizes), (longest, True)]:
+        parts = baselines.passes(baseline, rows, size)
+        try:
+            with baselines.prepared_layers(model, compiled, checkpointing):
+                result = _timed_update(bench, partial(baselines.update, baseline, model, optimizer, parts, bench.autocast))
+        except torch.OutOfMemoryError:
+            optimizer.zero_grad()
+        else:
+            return result, {"compiled": compiled, "max_tokens": size, "checkpointing": checkpointing}
+    raise SystemExit(f"The {baseline.__name__} baseline does not fit this GPU.")
 
-    def head(self):
-        """Forward and backward with entropy, as the learner runs it, the weight's half-precision copy included."""
-        tokens, width, vocabulary = (16, 8, 64) if self.tiny else (8192, 4096, 151_936)
-        hidden, factor = self.random(tokens, width), self.random(vocabulary, width) / width**0.5
-        logits = self.random(tokens, vocabulary)
 
-        def three_products(hidden, factor, logits):
-            return torch.mm(hidden, factor.T, out=logits) @ factor, logits.T @ hidden
+def attention(bench):
+    """Forward and backward, for one layer of Qwen3-4B. The FLOPs count the six products that no kernel can avoid."""
+    config = config_of("Qwen3-4B", bench.tiny)
+    heads, width = (config.num_attention_heads, *[config.num_key_value_heads] * 2), config.head_dim
+    for workload, rows in workloads(config.vocab_size, bench.size).items():
+        mask, scale = whole_tree(rows).mask, width**-0.5
+        inputs = [bench.random(len(mask.end), count, width).requires_grad_() for count in heads]
+        systems = {"": partial(range_attention, *inputs, mask, scale=scale)}
+        if bench.arguments.baselines:
+            systems["gathered_"] = partial(baselines.GatheredKeys(mask, bench.device), *inputs, scale)
+        if bench.arguments.baselines and workload in ("distinct", "16k"):
+            lengths = [baselines.length(row) - 1 for row in rows]
+            systems["sdpa_"] = partial(baselines.row_by_row, lengths, *inputs, scale)
+        upstream, figures = torch.randn_like(inputs[0]), {}
+        for prefix, attend in systems.items():
+            both_passes = partial(_with_gradients, attend, inputs, upstream)
+            figures[f"{prefix}ms"] = 1e3 * bench.time_queued(both_passes, 5)
+        flops = 12.0 * heads[0] * width * (mask.depth + 1).sum()
+        bench.report(f"attention {workload}", **figures, tflops=flops / figures["ms"] / 1e9)
 
-        bare = self.time(partial(three_products, hidden, factor, logits), 5)
-        weight = factor.float().requires_grad_()
-        weight.grad = torch.zeros_like(weight)
-        del factor, logits
-        targets = Targets(
-            np.arange(tokens), np.random.default_rng(0).integers(vocabulary, size=tokens), np.ones(tokens)
-        )
 
-        def loss(part, scores):
-            return -(scores["log_probs"] + 0.01 * scores["entropy"]).sum() / tokens
+def _with_gradients(function, inputs, upstream):
+    return torch.autograd.grad(function(), inputs, upstream)
 
-        def fused():
-            head = Head(weight, dtype=self.dtype, prepared=Weight(weight, weight.detach().to(self.dtype), True))
-            head_loss(hidden.detach().requires_grad_(), head, targets, ["entropy"], loss)[0].backward()
 
-        before = self.clear() - hidden.nbytes * self.on_gpu / GIB
-        seconds = self.time(fused, 5)
-        extra = self.peak_gib() - before
-        figures = {"ms": 1e3 * seconds, "bare_products_ms": 1e3 * bare, "ratio": seconds / bare, "extra_gib": extra}
-        self.report("head", **figures, within_target=seconds <= 1.2 * bare and extra < 2)
+def head(bench):
+    """Forward and backward with entropy, as the learner runs it, the weight's half-precision copy included."""
+    tokens, width, vocabulary = (16, 8, 64) if bench.tiny else (8192, 4096, 151_936)
+    hidden, factor = bench.random(tokens, width), bench.random(vocabulary, width) / width**0.5
+    logits = bench.random(tokens, vocabulary)
 
-    def attention(self):
-        """Forward and backward on rows that share nothing, where SDPA can do the same work."""
-        shape, rows, length = TINY if self.tiny else MODELS["Qwen3-0.6B"], 8, 2 * self.size
-        heads = shape["num_attention_heads"], shape["num_key_value_heads"], shape["num_key_value_heads"]
-        inputs = [self.random(rows * length, count, shape["head_dim"]).requires_grad_() for count in heads]
-        index, upstream = np.arange(rows * length), torch.randn_like(inputs[0])
-        mask, scale = RangeMask(index, (index // length + 1) * length, index % length), shape["head_dim"] ** -0.5
+    def three_products(hidden, factor, logits):
+        return torch.mm(hidden, factor.T, out=logits) @ factor, logits.T @ hidden
 
-        def sdpa():
-            by_head = (x.transpose(0, 1)[None] for x in inputs)
-            return baselines.row_by_row(None, *by_head, None, row_lengths=[length] * rows, scaling=scale)[0].squeeze(0)
+    bare = bench.time(partial(three_products, hidden, factor, logits), 5)
+    weight = factor.float().requires_grad_()
+    weight.grad = torch.zeros_like(weight)
+    del factor, logits
+    targets = Targets(np.arange(tokens), np.random.default_rng(0).integers(vocabulary, size=tokens), np.ones(tokens))
 
-        ours, theirs = (
-            self.time(lambda attend=attend: torch.autograd.grad(attend(), inputs, upstream), 10)
-            for attend in (lambda: range_attention(*inputs, mask, scale=scale), sdpa)
-        )
-        self.report("attention", ms=1e3 * ours, sdpa_ms=1e3 * theirs)
+    def loss(part, scores):
+        return -(scores["log_probs"] + 0.01 * scores["entropy"]).sum() / tokens
 
-    def update(self):
-        for name, model in self.models():
-            batches = workloads(model.config.vocab_size, self.size)
-            ours = self._sapwood(model, batches)
-            theirs = [self._baseline(baseline, model, batches) for baseline in (baselines.padded, baselines.packed)]
-            for workload, rows in batches.items():
-                (seconds, norm, gib), padded, packed = (system[workload] for system in (ours, *theirs))
-                tokens, flops = tree_work(model, rows)
-                saved, tflops = sum(baselines.length(row) - 1 for row in rows) / tokens, flops / seconds / 1e12
-                self.report(
-                    f"update {name} {workload}",
-                    seconds=seconds,
-                    padded_seconds=padded[0],
-                    packed_seconds=packed[0],
-                    over_packed=packed[0] / seconds,
-                    target=max(1.0, 0.85 * saved),
-                    tflops=tflops,
-                    share_of_peak=self.peak and tflops / self.peak,
-                    gib=gib,
-                    packed_gib=packed[2],
-                )
-                if any(not math.isclose(norm, x[1], rel_tol=0.05 if self.on_gpu else 1e-4) for x in (padded, packed)):
-                    self.faults.append(f"{name} {workload}: gradient norms of {norm}, {padded[1]} and {packed[1]}.")
+    def fused():
+        head = Head(weight, dtype=bench.dtype, prepared=Weight(weight, weight.detach().to(bench.dtype), True))
+        head_loss(hidden.detach().requires_grad_(), head, targets, ["entropy"], loss)[0].backward()
 
-    def hybrid(self):
-        """An update of Qwen3.5. The packed baseline would let a row's state run on into the next, so it is left out."""
-        config = Qwen3_5TextConfig(**TINY_HYBRID if self.tiny else HYBRID, tie_word_embeddings=True)
-        torch.manual_seed(0)
-        with self.device:
-            model = AutoModelForCausalLM.from_config(config).float().eval()
-        batches = workloads(config.vocab_size, self.size)
-        ours, theirs = self._sapwood(model, batches), self._baseline(baselines.padded, model, batches)
-        for workload, rows in batches.items():
-            (seconds, norm, gib), (padded_seconds, padded_norm, padded_gib) = ours[workload], theirs[workload]
-            saved = sum(baselines.length(row) - 1 for row in rows) / tree_work(model, rows)[0]
-            self.report(
-                f"hybrid {workload}",
-                flash_linear_attention=is_flash_linear_attention_available(),
-                seconds=seconds,
-                padded_seconds=padded_seconds,
-                over_padded=padded_seconds / seconds,
-                target=max(1.0, 0.8 * saved),
-                gib=gib,
-                padded_gib=padded_gib,
-            )
-            if not math.isclose(norm, padded_norm, rel_tol=0.05 if self.on_gpu else 1e-4):
-                self.faults.append(f"hybrid {workload}: gradient norms of {norm} and {padded_norm}.")
-
-    def _each(self, update, batches):
-        """The seconds, the gradient's norm and the peak GiB of an update on each batch."""
-        results = {}
-        for workload, rows in batches.items():
-            norms = []
-            self.clear()
-            seconds = self.time(lambda norms=norms, rows=rows: norms.append(update(rows)), 2)
-            results[workload] = seconds, norms[0], self.peak_gib()
-        return results
-
-    def _sapwood(self, model, batches):
-        self.clear()
-        learner = sw.Learner(sw.load_policy(model, precision=self.precision, device=self.device), optimizer=ADAMW)
-        if learner.policy.layout != "tree":
-            self.faults.append(f"{type(model).__name__} is not in the tree, because {learner.policy.layout_reason}.")
-        self.report("sapwood", layout=learner.policy.layout, max_tokens=learner.max_tokens)
-        return self._each(
-            lambda rows: learner.update(sw.Rollouts.from_rows(rows), sw.losses.PPO())["grad_norm"], batches
-        )
-
-    def _baseline(self, baseline, model, batches):
-        """With the largest passes that fit."""
-        self.clear()
-        optimizer = ADAMW(model.parameters())
-        for rows in (8, 6, 4, 2, 1):
-            settings = {"max_tokens": rows * 2 * self.size, "autocast": self.autocast}
-            try:
-                results = self._each(partial(baselines.update, baseline, model, optimizer, **settings), batches)
-            except torch.OutOfMemoryError:
-                optimizer.zero_grad()
-            else:
-                self.report(baseline.__name__, max_tokens=settings["max_tokens"])
-                return results
-        raise SystemExit(f"The {baseline.__name__} baseline does not fit this GPU.")
-
-    def sampler(self):
-        """Eight responses to each of eight prompts, beside `generate` on a half-precision copy of the model."""
-        for name, model in self.models():
-            prompts, new = torch.randint(model.config.vocab_size, (8, self.size), device=self.device), self.size // 8
-            plain = copy.deepcopy(model).to(self.dtype)
-            policy = sw.load_policy(model, precision=self.precision, device=self.device)
-            settings = {"do_sample": True, "top_k": 0, "num_return_sequences": 8, "pad_token_id": 0}
-            calls = {
-                "": partial(sample_afresh, policy, prompts.tolist(), n=8),
-                "generate_": partial(plain.generate, prompts, attention_mask=torch.ones_like(prompts), **settings),
-            }
-            figures = {}
-            for prefix, call in calls.items():
-                before = self.clear()
-                figures[f"{prefix}tokens_per_second"] = 64 * new / self.time(partial(call, max_new_tokens=new), 1)
-                figures[f"{prefix}extra_gib"] = self.peak_gib() - before
-            self.report(f"sampler {name}", **figures)
-
-    def step(self):
-        """A whole GRPO step of the smaller model, on 16 groups of eight answers whose lengths are uneven.
-
-        A random model draws each token about equally often. So with this share of them as stops, lengths are
-        geometric with a mean near half of `size`, and one answer in seven runs to the limit of `size`.
-        """
-        name, model = next(self.models())
-        self.clear()
-        vocabulary = model.config.vocab_size
-        learner = sw.Learner(sw.load_policy(model, precision=self.precision, device=self.device), optimizer=ADAMW)
-        prompts = np.random.default_rng(0).integers(vocabulary, size=(2 if self.tiny else 16, self.size // 4)).tolist()
-        sample = partial(sample_afresh, learner.policy, prompts, n=8, stop=range(2 * vocabulary // self.size), seed=0)
-
-        def update(batch):
-            rewards = np.random.default_rng(0).random(len(batch))
-            learner.update(sw.advantages.grpo(batch.with_columns(reward=rewards)), sw.losses.PPO())
-
-        update(sample(max_new_tokens=4))  # it compiles
-        began = time.perf_counter()
-        batch = sample(max_new_tokens=self.size)
-        sampled = time.perf_counter()
-        update(batch)  # both end by waiting for the device
-        seconds, lengths = time.perf_counter() - began, batch.lengths
-        self.report(
-            f"step {name}",
-            seconds=seconds,
-            sampling_share=(sampled - began) / seconds,
-            tokens_per_second=float(lengths.sum()) / seconds,
-            mean_length=float(lengths.mean()),
-            longest=int(lengths.max()),
-            gib=self.peak_gib(),
-        )
+    before = bench.clear() - hidden.nbytes * bench.on_gpu / GIB
+    seconds = bench.time(fused, 5)
+    figures = {"ms": 1e3 * seconds, "bare_products_ms": 1e3 * bare, "ratio": seconds / bare}
+    rate = 6.0 * tokens * width * vocabulary / bare / 1e12
+    bench.report("head", **figures, extra_gib=bench.peak_gib() - before, bare_tflops=rate)
