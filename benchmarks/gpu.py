@@ -22,7 +22,7 @@ sys.path[:0] = PATHS
 # A process that has started CUDA cannot be forked, and the last of these lets torch count GPUs without starting it.
 os.environ |= {"PYTHONPATH": os.pathsep.join(PATHS), "HF_HUB_OFFLINE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
-PARTS = ("tests", "step", "sampler", "update", "lora", "attention", "head", "mixture", "hybrid")
+PARTS = ("tests", "step", "sampler", "update", "lora", "attention", "head", "mixture", "hybrid", "learning")
 NO_TESTS_SELECTED = 5  # pytest's exit status
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 import time
+import warnings
 from functools import cached_property, partial
 from importlib.metadata import version
 
@@ -86,6 +87,7 @@ class Bench:
 
     def kernel_times(self, call):
         """The call's seconds, and the milliseconds of each launch by its kernel's name."""
+        warnings.filterwarnings("ignore", "Warning: Profiler clears events")
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             seconds = self.time_once(call)
         times = {}

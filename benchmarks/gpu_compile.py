@@ -24,9 +24,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sapwood.kernels.gpu import layers
+from sapwood.kernels.fixed_rows import FixedRows
+from sapwood.kernels.gpu import attention_kernels, layers
 from sapwood.kernels.gpu.attention import triton_attention
-from sapwood.kernels.gpu.paged import triton_paged_attention
+from sapwood.kernels.gpu.draw import triton_draw
+from sapwood.kernels.gpu.paged import triton_decode_attention, triton_paged_attention
 from sapwood.kernels.gpu.softmax import TritonSoftmax
 from sapwood.kernels.gpu.tiles import choose_tiles
 from sapwood.kernels.pages import Spans, empty_pages
@@ -68,15 +70,21 @@ def attention(architecture: int, dtype: torch.dtype, width: int, options: bool) 
     settings = AttentionSettings(1.0, size, 30.0, torch.zeros(4)) if options else AttentionSettings(1.0)
     output = triton_attention(*inputs, mask, settings, dtype=dtype, tiles=tiles)
     output.backward(output)
+    logs = torch.empty(4, size)
+    attention_kernels.merge_run[(1,)](output, logs, output, logs, 0, size, size, 4, width, width, 32)
     if width <= 256:
         pages = empty_pages(1, (2, width), width, dtype, torch.device("cpu"))
         triton_paged_attention(inputs[0][:1].detach(), pages, Spans.of([1], [1], [np.zeros(1, np.int64)]), settings)
+        triton_decode_attention(
+            *(x[:1].detach() for x in inputs), pages, FixedRows(1, 1, torch.device("cpu")), settings
+        )
 
 
 def others(dtype: torch.dtype, options: bool) -> None:
     raw, index = torch.empty(1, 151_936, dtype=dtype), torch.zeros(1, dtype=torch.long)
     shaping = Shaping(raw[0].float(), 0.5, 30.0) if options else Shaping()
     TritonSoftmax(raw, shaping, None, index, index, ()).gradient(torch.zeros(1), None)
+    triton_draw(raw, 1.0, np.ones(1, np.int64), np.zeros(1))
     x = layers.rms_norm(torch.empty(3, 4096, requires_grad=True), torch.empty(4096), 1e-6, dtype)
     layers.rotate(layers.swiglu(x, x).view(3, 32, 128), *torch.empty(2, 3, 128)).sum().backward()
 
@@ -96,7 +104,7 @@ def faults(binary, architecture: int, dtype: torch.dtype) -> Iterator[str]:
         yield f"needs more than {SHARED_KIB[architecture]} KiB of shared memory"
     if "tt.dot" in binary.asm["ttir"] and bool(tensor_cores) == (dtype == torch.float32):
         yield "rounds fp32 factors" if tensor_cores else "does not use tensor cores"
-    if re.search(r"\.f64\b", binary.asm["ptx"]):
+    if re.search(r"\.f64\b", binary.asm["ptx"]) and binary.name != "_pick":  # that one adds up few numbers
         yield "computes in fp64"
 
 

@@ -1,20 +1,26 @@
 """What `gpu.py` measures: each public function is one of its parts."""
 
+import copy
+import time
 from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
+from unittest import mock
 
 import gpu_baselines as baselines
 import numpy as np
 import torch
 from gpu_bench import GIB
 from gpu_workloads import config_of, random_model, tree_work, whole_tree, workloads
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sapwood as sw
 from sapwood.kernels.attention import range_attention
 from sapwood.kernels.head import Head, Targets, head_loss
 from sapwood.kernels.linear import Weight
 from sapwood.policies.memory import cached_numbers_per_token
+from sapwood.sampling.engine import Engine
+from sapwood.sampling.rows import Job
 
 # At a rate of 0 a step costs what it always does, and every system meets the same weights.
 ADAMW = partial(torch.optim.AdamW, lr=0.0, fused=True)
@@ -49,36 +55,65 @@ def _one_step(bench, learner, sample, seed):
 
 
 def sampler(bench):
-    for name in bench.chosen(["Qwen3-0.6B", "Qwen3-8B"]):
-        _sampling(bench, name, (1, 8, 64, 512) if name == "Qwen3-0.6B" else (64,))
+    for name in bench.chosen(["Qwen3-0.6B"]):
+        _sampling(bench, name, (64, 1, 8, 512))
+    for name in bench.chosen(["Qwen3-8B"]):
+        _sampling(bench, name, (64,), trainable=False)
 
 
-def _sampling(bench, name, row_counts):
+def _sampling(bench, name, row_counts, **settings):
     """Rows with prompts of their own, so that each step reads all their keys and values."""
-    policy = _policy(bench, name, trainable=False)
-    model, prompt, new = policy.model, bench.size // 2, bench.size // 8
+    policy = _policy(bench, name, **settings)
+    model, prompt, new = policy.model, bench.size // 2, max(8, bench.size // 4)
     for rows in row_counts[:1] if bench.tiny else row_counts:
         prompts = torch.randint(policy.vocabulary, (rows, prompt), generator=torch.Generator().manual_seed(0))
-        ours = partial(_sample_afresh, policy, prompts.tolist())
-        seconds, per_step = _decoding(bench, ours, new)
+        ours = partial(_sample_afresh, policy, prompts.tolist(), max_new_tokens=new)
+        if rows == row_counts[0]:
+            ours(max_new_tokens=min(new, 8))  # it compiles
+        seconds, per_step, length = _our_decoding(bench, ours, new)
         figures = {"tokens_per_second": rows * new / seconds, "ms_a_step": 1e3 * per_step}
         if type(model).__name__ == "Qwen3ForCausalLM":
             table = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-            cached = rows * (prompt + 3 * new // 2) * cached_numbers_per_token(policy)
+            cached = rows * (prompt + length) * cached_numbers_per_token(policy)
             read = (sum(x.numel() for x in model.parameters()) - table + cached) * bench.dtype.itemsize
             figures["share_of_bandwidth"] = read / per_step / bench.bytes_per_second
-        if bench.arguments.baselines and rows == row_counts[0 if bench.tiny else min(2, len(row_counts) - 1)]:
-            policy.kept.take()
-            prompts = prompts.to(bench.device)
-            settings = {"attention_mask": torch.ones_like(prompts), "do_sample": True, "top_k": 0, "pad_token_id": 0}
-            # cuDNN's attention would build a plan for each new length, which takes far longer than the step.
-            torch.backends.cuda.enable_cudnn_sdp(False)
-            _, their_step = _decoding(bench, partial(model.generate, prompts, **settings), new // 8 + 1)
-            torch.backends.cuda.enable_cudnn_sdp(True)
-            figures["generate_ms_a_step"] = 1e3 * their_step
-        bench.report(f"sampler {name} {rows} rows", **figures)
-        bench.profile(f"sampler {name} {rows} rows", partial(ours, max_new_tokens=new // 2))
+        bench.profile(f"sampler {name} {rows} rows", partial(ours, max_new_tokens=new // 4 + 1))
         policy.kept.take()
+        if bench.arguments.baselines and rows == row_counts[0]:
+            figures["generate_ms_a_step"] = 1e3 * _their_decoding(bench, model, prompts.to(bench.device))
+        bench.report(f"sampler {name} {rows} rows", **figures)
+
+
+def _our_decoding(bench, sample, new):
+    """The seconds of the whole call. Then, while all rows are well under way, those of a step with all of the host's
+    work, and the mean length of the responses."""
+    marks, rows, step, first_rows = [], [], Engine.step, Job.first_rows
+
+    def marking_step(engine, policy):
+        step(engine, policy)
+        lengths = [len(row.response) for row in rows]
+        if new // 4 <= min(lengths) <= max(lengths) < new:
+            marks.append((time.perf_counter(), np.mean(lengths)))
+
+    with (
+        mock.patch.object(Engine, "step", marking_step),
+        mock.patch.object(Job, "first_rows", lambda *given: rows.extend(first_rows(*given)) or rows),
+    ):
+        seconds = bench.time_once(sample)
+    (began, before), (ended, after) = marks[0], marks[-1]
+    return seconds, (ended - began) / (after - before), (before + after) / 2
+
+
+def _their_decoding(bench, model, prompts):
+    """A step of transformers' `generate`, on half-precision weights."""
+    plain = model if model.dtype == bench.dtype else copy.deepcopy(model).to(bench.dtype)
+    settings = {"attention_mask": torch.ones_like(prompts), "do_sample": True, "top_k": 0, "pad_token_id": 0}
+    # cuDNN's attention would build a plan for each new length, which takes far longer than the step.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        _, short, long = (
+            bench.time_once(partial(plain.generate, prompts, max_new_tokens=new, **settings)) for new in (2, 2, 18)
+        )
+    return (long - short) / 16
 
 
 def _sample_afresh(policy, prompts, **settings):
@@ -87,11 +122,19 @@ def _sample_afresh(policy, prompts, **settings):
     return sw.sample(policy, prompts, **settings)
 
 
-def _decoding(bench, sample, new):
-    """The seconds of a call for `new` tokens, and those of each step that a call for twice as many adds."""
-    sample(max_new_tokens=new)
-    short, long = (bench.time_once(partial(sample, max_new_tokens=count)) for count in (new, 2 * new))
-    return short, (long - short) / new
+def learning(bench):
+    """GRPO from random weights, with a reward for each token that repeats the prompt's first."""
+    learner = sw.Learner(_policy(bench, "small"), optimizer=partial(ADAMW, lr=1e-3))
+    rng, rewards, gaps = np.random.default_rng(0), [], []
+    for seed in range(2 if bench.tiny else 60):
+        prompts = [[first, *rng.integers(16, size=3)] for first in range(16)]
+        batch = sw.sample(learner.policy, prompts, n=16, max_new_tokens=8, seed=seed)
+        reward = [np.mean(np.equal(row["response"], row["prompt"][0])) for row in batch]
+        scored = torch.cat(list(learner.score(batch).log_probs)).numpy()
+        gaps.append(np.abs(scored - batch.flat("rollout_log_probs")).mean())
+        learner.update(sw.advantages.grpo(batch.with_columns(reward=reward)), sw.losses.PPO())
+        rewards.append(round(float(np.mean(reward)), 3))
+    bench.report("learning", every_tenth_reward=rewards[::10], last=rewards[-1], log_prob_gap=float(np.mean(gaps)))
 
 
 def update(bench):
@@ -116,7 +159,7 @@ def mixture(bench):
     for name in bench.chosen(["Qwen3-30B-A3B/4-layers"]):
         _updating(bench, name, ["groups"], [baselines.packed], compiled=False)
     for name in bench.chosen(["Qwen3-30B-A3B"]):
-        _sampling(bench, name, (64,))
+        _sampling(bench, name, (64,), trainable=False)
 
 
 def hybrid(bench):
@@ -194,7 +237,9 @@ def _baseline(bench, baseline, model, rows, max_tokens, compiled):
         parts = baselines.passes(baseline, rows, size)
         try:
             with baselines.prepared_layers(model, compiled, checkpointing):
-                result = _timed_update(bench, partial(baselines.update, baseline, model, optimizer, parts, bench.autocast))
+                result = _timed_update(
+                    bench, partial(baselines.update, baseline, model, optimizer, parts, bench.autocast)
+                )
         except torch.OutOfMemoryError:
             optimizer.zero_grad()
         else:

@@ -44,7 +44,14 @@ def test_the_gpu_command_runs_with_its_four_packages(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
     output = run("gpu.py", "--device", "cpu", "--tiny", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))
     assert "2 passed" in output
-    results = {result["name"]: result for result in json.loads((tmp_path / "out.json").read_text())}
-    assert {"head", "attention", "hybrid groups", "sampler tiny", "step tiny"} < results.keys()
-    targets = [results[f"update tiny {workload}"]["target"] for workload in ("distinct", "groups", "turns")]
-    assert 1 == targets[0] < targets[1] < targets[2]
+    results = {x["name"]: x for x in map(json.loads, (tmp_path / "out.json").read_text().splitlines())}
+    assert {"head", "attention long", "step Qwen3-0.6B", "sampler Qwen3-30B-A3B 64 rows", "learning"} < results.keys()
+    assert {"gathered Qwen3-0.6B turns", "packed Qwen3-0.6B long", "padded Qwen3.5-0.8B groups"} < results.keys()
+    sharing = [results[f"update Qwen3-0.6B {workload}"]["sharing"] for workload in ("distinct", "groups", "turns")]
+    assert 1 == sharing[0] < sharing[1] < sharing[2]
+
+
+def test_a_part_that_hangs_is_stopped_and_the_next_one_runs():
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--device", "cpu", "--tiny", "--timeout", "0"]
+    done = subprocess.run([*command, "--only", "step", "head"], capture_output=True, text=True)
+    assert done.returncode and "These parts failed: step, head." in done.stderr

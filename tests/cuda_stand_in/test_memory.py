@@ -1,6 +1,7 @@
 """Device memory, as the stand-in counts it: the bytes of live tensors."""
 
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -79,3 +80,37 @@ def test_a_token_takes_no_more_than_its_estimate(precision, checkpointing):
 def test_the_peak_follows_max_tokens_and_not_the_batch():
     learner = tiny_learner(wide_model(), max_tokens=128)
     assert peak_of_a_call(learner, 32) <= 1.02 * peak_of_a_call(learner, 8)
+
+
+def with_little_room(learner, rows):
+    """Takes all but two thirds of what a pass over these rows needs."""
+    room = 2 * peak_of_a_call(learner, rows) // 3
+    learner.policy.zero_grad()
+    return torch.empty(torch.cuda.mem_get_info()[0] - room, dtype=torch.uint8, device="cuda")
+
+
+@on_stand_in(memory=3 * GIB)
+def test_an_update_that_runs_out_of_memory_makes_the_same_step_in_smaller_passes():
+    optimizer, batch = partial(torch.optim.SGD, lr=0.1), unrelated_rows(64)
+    roomy, cramped = (tiny_learner(wide_model(), optimizer=optimizer) for _ in range(2))
+    want, chosen = roomy.update(batch, sw.losses.SFT()), cramped.max_tokens
+    taken = with_little_room(cramped, 64)
+    got = cramped.update(batch, sw.losses.SFT())
+    del taken
+    assert cramped.max_tokens < 64 * 31 <= chosen
+    assert (got["loss"], got["grad_norm"]) == pytest.approx((want["loss"], want["grad_norm"]), rel=1e-5)
+    for ours, theirs in zip(cramped.policy.parameters(), roomy.policy.parameters(), strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs.cpu())
+
+
+@pytest.mark.parametrize("reason", ["max_tokens was given", "an earlier call's gradient"])
+@on_stand_in(memory=3 * GIB)
+def test_it_is_not_repeated_against_the_users_word_or_over_other_gradients(reason):
+    learner = tiny_learner(wide_model(), max_tokens=4096 if reason == "max_tokens was given" else None)
+    before, taken = learner.max_tokens, with_little_room(learner, 64)
+    if reason != "max_tokens was given":
+        learner.forward_backward(unrelated_rows(1), sw.losses.SFT())
+    with pytest.raises(torch.OutOfMemoryError):
+        learner.forward_backward(unrelated_rows(64), sw.losses.SFT())
+    del taken
+    assert learner.max_tokens == before

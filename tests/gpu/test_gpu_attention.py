@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ pytest.importorskip("triton")
 
 from sapwood.kernels import gpu
 from sapwood.kernels.attention import range_attention
-from sapwood.kernels.gpu import schedule
+from sapwood.kernels.gpu import cudnn, schedule
 from sapwood.kernels.gpu.attention import triton_attention
 from sapwood.kernels.gpu.tiles import Tile, Tiles, choose_tiles
 from sapwood.kernels.portable.attention import AttentionSettings
@@ -30,8 +31,9 @@ def dense_attention(query, key, value, mask, scale, window=None, soft_cap=None, 
     return torch.einsum("hnm,mhd->nhd", scores.softmax(-1)[..., : len(key)], value)
 
 
-def tiled_attention(query, key, value, mask, dtype, tiles, **settings):
-    return triton_attention(query, key, value, mask, AttentionSettings(**settings), dtype=dtype, tiles=tiles)
+def tiled_attention(query, key, value, mask, dtype, tiles, shortest_run=None, **settings):
+    settings = AttentionSettings(**settings)
+    return triton_attention(query, key, value, mask, settings, dtype=dtype, tiles=tiles, shortest_run=shortest_run)
 
 
 def draw(mask, dtype, heads=(2, 1), widths=(16, 16)):
@@ -50,11 +52,12 @@ def results(attend, inputs, upstream, to, **settings):
     return {"output": output.detach()} | {name: x.grad for name, x in leaves.items()}
 
 
-def assert_exact(device, mask, dtype=torch.float32, tiles=SMALL, sinks=None, shape=None, **settings):
+def assert_exact(device, mask, dtype=torch.float32, tiles=SMALL, sinks=None, shape=None, runs=None, **settings):
     inputs, upstream = draw(mask, dtype, **shape or {})
     inputs |= {} if sinks is None else {"sinks": torch.tensor(sinks)}
     settings = {"mask": mask, "scale": inputs["key"].shape[2] ** -0.5} | settings
-    got = results(partial(tiled_attention, dtype=dtype, tiles=tiles), inputs, upstream, device, **settings)
+    attend = partial(tiled_attention, dtype=dtype, tiles=tiles, shortest_run=runs)
+    got = results(attend, inputs, upstream, device, **settings)
     want = results(dense_attention, inputs, upstream, torch.float64, **settings)
     assert got["output"].dtype == dtype
     for name in want:
@@ -156,3 +159,77 @@ def test_a_nan_reaches_only_the_queries_that_see_it(device, spoilt):
     got, sees = attend(**inputs).cpu(), visible(mask, None)[:, 12]
     assert sees.sum() == 5 and got[sees].isnan().all()
     assert torch.equal(got[~sees], want[~sees])
+
+
+@pytest.fixture
+def vendor(device, monkeypatch):
+    """On a CPU, torch's own flash kernel stands in for cuDNN's."""
+    if device.type == "cuda":
+        if not gpu.cudnn_attends_on(device):
+            pytest.skip("cuDNN is not used on this card")
+        return
+    aten = torch.ops.aten
+
+    def forward(query, key, value, bias, with_logs, dropout, causal, debug, scale):
+        output, logs = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, causal, scale=scale)
+        return output, logs.contiguous()[..., None]
+
+    def backward(*given, scale):
+        flash = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return flash(*given[:5], given[5][..., 0], 0.0, given[-1], scale=scale)
+
+    monkeypatch.setattr(aten, "_scaled_dot_product_cudnn_attention", forward)
+    monkeypatch.setattr(aten, "_scaled_dot_product_cudnn_attention_backward", backward)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_runs_and_the_rest_hold_each_visible_pair_once(seed):
+    mask = random_mask(seed, 700)
+    runs, rest = cudnn.split(mask, 128)
+    pairs = visible(rest, None).astype(int)
+    for queries, keys in runs:
+        pairs[queries, keys] += np.tri(keys.stop - keys.start, dtype=int)
+    assert np.array_equal(pairs, visible(mask, None))
+
+
+def test_long_runs_are_cut_to_a_few_lengths():
+    lengths = [cudnn.split(tree_mask([(n, None)]), 4096).runs[0][1].stop for n in range(4096, 32_768, 37)]
+    assert len(set(lengths)) == 24 and min(np.divide(lengths, range(4096, 32_768, 37))) > 8 / 9
+
+
+@pytest.mark.parametrize(
+    ("mask", "sinks"),
+    [(tree_mask([(256, None), (9, 0), (7, 0)]), None), (tree_mask([(70, None), (200, 0), (190, 0)], 30), [1.0, -2.0])],
+    ids=["a prompt", "answers under a held prefix"],
+)
+def test_long_runs_through_cudnn(device, vendor, mask, sinks):
+    assert cudnn.split(mask, 128).runs
+    tiles = Tiles(*[Tile(64, 64, 4, 3)] * 3)
+    assert_exact(device, mask, torch.bfloat16, tiles, sinks, {"widths": (64, 64)}, runs=128)
+
+
+def test_long_rows_take_cudnn_unless_bits_must_repeat(device, cuda, vendor, monkeypatch):
+    mask, calls, forward = tree_mask([(100, None), (4700, 0), (300, 0)]), [], cudnn.forward
+    inputs, upstream = draw(mask, torch.bfloat16, (2, 1), (128, 128))
+    attend = partial(results, range_attention, inputs, upstream, cuda, mask=mask, scale=0.09)
+    want, got = results(dense_attention, inputs, upstream, torch.float64, mask=mask, scale=0.09), attend()
+    assert max(error(got[name], want[name]) for name in want) <= TOLERANCE[torch.bfloat16]
+    monkeypatch.setattr(cudnn, "forward", lambda *given: calls.append(len(given[0])) or forward(*given))
+    attend()
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.testing.assert_close(attend(), attend(), rtol=0, atol=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert calls == [4608]
+
+
+@pytest.mark.parametrize("spoilt", ["key", "value"])
+def test_a_nan_in_a_long_run_reaches_no_earlier_query(device, cuda, vendor, spoilt):
+    mask = tree_mask([(256, None)])
+    inputs = {name: x.to(cuda) for name, x in draw(mask, torch.bfloat16, widths=(64, 64))[0].items()}
+    attend = partial(tiled_attention, mask=mask, dtype=torch.bfloat16, tiles=SMALL, shortest_run=128, scale=0.3)
+    want = attend(**inputs)
+    inputs[spoilt][150, :, 3] = torch.nan
+    got = attend(**inputs)
+    assert got[150:].isnan().all() and torch.equal(got[:150], want[:150])

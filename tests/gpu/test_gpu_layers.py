@@ -47,6 +47,20 @@ def test_swiglu(device, dtype, shape):
     assert_exact(device, layers.swiglu, lambda gates, ups: gates * gates.sigmoid() * ups, gates, ups)
 
 
+@pytest.mark.parametrize("width", [16, 10])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_slices_of_wider_rows_give_what_their_copies_give(device, tokens, width):
+    _, first, second = torch.randn(1, tokens, 3 * 2 * width, device=device).bfloat16().chunk(3, -1)
+    weight, (cos, sin) = torch.randn(width, device=device), torch.randn(2, tokens, width, device=device)
+
+    def results(first, second):
+        heads = first.unflatten(-1, (2, width))
+        normed = layers.rms_norm(heads, weight, 0.01, torch.float32)
+        return normed, layers.rotate(heads[0], cos, sin), layers.swiglu(first, second)
+
+    torch.testing.assert_close(results(first, second), results(first.clone(), second.clone()), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(21, 3, 128), (7, 2, 10)], ids=str)
 def test_rotate(device, dtype, shape):
     cos, sin = torch.randn(2, shape[0], shape[2])

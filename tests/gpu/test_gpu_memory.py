@@ -52,21 +52,24 @@ def test_the_estimate_covers_what_transformers_own_layers_keep(family, precision
     assert measured <= memory.bytes_per_token(policy) <= 2.5 * measured
 
 
-def test_the_estimate_is_lower_for_fused_layers_and_covers_them(device, monkeypatch):
-    policy = tiny_policy(tiny_model(**SIZES | FAMILIES["qwen3"], num_hidden_layers=4), device, "bf16")
-    measured = (kept_for_backward(policy, 2) - kept_for_backward(policy, 1)) / 32
-    estimate, edges = memory.bytes_per_token(policy), memory._matrix_sides(policy.blocks()[0], 0)
-    assert measured <= 3 * edges * 4 < estimate
-    monkeypatch.setenv("SAPWOOD_GPU_KERNELS", "0")
-    assert memory.bytes_per_token(policy) == estimate + 2 * edges * 5
+@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_what_fused_layers_keep_is_counted(device, family, adapter):
+    settings = {"lora": pytest.importorskip("peft").LoraConfig(r=4, target_modules="all-linear")} if adapter else {}
+    models = (tiny_model(family, **SIZES, head_dim=32, num_hidden_layers=layers) for layers in (2, 1))
+    policies = [tiny_policy(model, device, "bf16", **settings) for model in models]
+    two, one = ((kept_for_backward(policy, 2) - kept_for_backward(policy, 1)) / 32 for policy in policies)
+    assert two - one <= memory._bytes_kept(policies[0], policies[0].blocks()[0], 0) <= 1.03 * (two - one)
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("qwen3", {"hidden_act": "gelu"}), ("qwen3_moe", FAMILIES["qwen3_moe"]), ("gpt2", {})]
+    ("family", "settings", "kernels"),
+    [("qwen3", {"hidden_act": "gelu"}, 1), ("qwen3_moe", FAMILIES["qwen3_moe"], 1), ("gpt2", {}, 1), ("qwen3", {}, 0)],
 )
-def test_layers_that_are_not_fused_throughout_keep_the_higher_estimate(device, family, settings):
+def test_layers_that_are_not_fused_throughout_keep_the_higher_estimate(device, family, settings, kernels, monkeypatch):
     policy = tiny_policy(tiny_model(family, **settings), device, "bf16")
-    assert {memory._bytes_kept(policy, block) for block in policy.blocks()} == {5}
+    monkeypatch.setenv("SAPWOOD_GPU_KERNELS", str(kernels))
+    assert {memory._bytes_kept(policy, block, 4) / memory._matrix_sides(block, 4) for block in policy.blocks()} == {5}
 
 
 @pytest.fixture

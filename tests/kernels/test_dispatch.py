@@ -10,7 +10,7 @@ import torch
 from sapwood.kernels import dispatch, layers, table
 from sapwood.kernels.cpu import attention, library, products, softmax
 from sapwood.kernels.cpu import layers as cpu_layers
-from sapwood.kernels.linear import Weight
+from sapwood.kernels.linear import Linear, Weight
 from sapwood.kernels.pages import Pages
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
@@ -18,7 +18,8 @@ from sapwood.plan import RangeMask
 
 pytestmark = pytest.mark.skipif(library.library() is None, reason="no C++ compiler with OpenMP")
 DTYPES = torch.float32, torch.bfloat16
-OPERATIONS = {x.name: x for x in vars(table).values() if isinstance(x, dispatch.Operation)}
+GPU_ONLY = table.LONG_ATTENTION, table.DECODE_ATTENTION
+OPERATIONS = {x.name: x for x in vars(table).values() if isinstance(x, dispatch.Operation) and x not in GPU_ONLY}
 MASK = RangeMask(np.arange(20), np.full(20, 20), np.arange(20))
 
 
@@ -124,8 +125,8 @@ def test_a_norm_with_an_fp32_weight_rounds_only_for_a_narrower_reader(x_dtype, a
 
 def test_layers_that_no_kernel_takes_are_left_to_the_model():
     x = torch.ones(4, 4, dtype=torch.float64)
-    weight = Weight(x, x, False)
+    layer = Linear(Weight(x, x, False))
     assert layers.rms_norm(x, x[0], 1e-6, x.dtype) is None
-    assert layers.gated_mlp(x, weight, weight, weight) is None
+    assert layers.gated_mlp(x, layer, layer, layer) is None
     assert layers.rotate(x[:, None], x, x) is None
     assert not layers.fused_on(x.device)

@@ -70,6 +70,43 @@ def test_frozen_weights_get_no_gradient_and_stop_none(frozen):
     assert all(parameter.grad is None for name, parameter in model.named_parameters() if frozen in name)
 
 
+def adapted(targets, **settings):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=3, lora_alpha=7, target_modules=targets, init_lora_weights=False, **settings)
+    return peft.get_peft_model(tiny_model(attention_bias=True, mlp_bias=True, initializer_range=0.05), lora)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("targets", "bias"),
+    [("all-linear", "none"), (["q_proj", "v_proj"], "none"), (["k_proj", "down_proj"], "lora_only")],
+)
+def test_adapters_are_computed_without_pefts_own_code(targets, bias, checkpointing, monkeypatch):
+    policy = sw.load_policy(adapted(targets, bias=bias), precision="fp32", activation_checkpointing=checkpointing)
+    _, want = reference_result(policy, BATCH, LOSS)
+    monkeypatch.setattr("peft.tuners.lora.layer.Linear.forward", lambda *_: pytest.fail("peft's layer was called"))
+    learner = sw.Learner(policy, max_tokens=30)
+    learner.forward_backward(BATCH, LOSS)
+    assert relative_error(learner.gradients(), want) < 1e-4
+
+
+@pytest.mark.parametrize("part", ["self_attn.k_proj", "self_attn.q_proj.lora_B.default", "mlp.up_proj.lora_A.default"])
+def test_a_users_hook_in_an_adapted_layer_still_acts(part):
+    model = adapted("all-linear")
+    model.get_decoder().layers[0].get_submodule(part).register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_matches_reference(tiny_learner(model), BATCH, LOSS)
+
+
+def test_adapters_in_bf16_are_as_close_to_fp32_as_peft_under_autocast():
+    model = adapted("all-linear").bfloat16().float().get_base_model()  # so that rounding the base changes nothing
+    _, exact = reference_result(tiny_learner(copy.deepcopy(model)).policy, BATCH, LOSS)
+    learner = tiny_learner(model, precision="bf16", max_tokens=30)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        _, plain = reference_result(learner.policy, BATCH, LOSS)
+    learner.forward_backward(BATCH, LOSS)
+    assert 0 < relative_error(learner.gradients(), exact) <= 1.5 * relative_error(plain, exact)
+
+
 def test_a_users_hook_inside_the_mlp_still_acts():
     model = tiny_model()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, inputs, output: 2 * output)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from sapwood.kernels.portable.attention import AttentionSettings, probabilities
-from sapwood.kernels.table import ATTENTION
+from sapwood.kernels.table import LONG_ATTENTION
 from sapwood.plan import RangeMask
 
 __all__ = ["probabilities", "range_attention"]
@@ -24,4 +24,4 @@ def range_attention(
 
     A key or value that is not finite changes the output of no query that does not attend to it.
     """
-    return ATTENTION(query, key, value, mask, AttentionSettings(scale, window, soft_cap, sinks))
+    return LONG_ATTENTION(query, key, value, mask, AttentionSettings(scale, window, soft_cap, sinks))

@@ -10,6 +10,7 @@ from torch import Tensor
 from sapwood.kernels.checks import TOLERANCE, compare, random_normal
 from sapwood.kernels.dense import DenseLayer, DenseShape
 from sapwood.kernels.dispatch import Function
+from sapwood.kernels.fixed_rows import FixedRows
 from sapwood.kernels.pages import PAGE, Pages, Spans
 from sapwood.kernels.portable.attention import AttentionSettings
 
@@ -48,14 +49,46 @@ def paged_attention(
     options: tuple[bool, bool, bool],
 ) -> None:
     (heads, width), (key_heads, _), (_, value_width) = shapes
-    has_window, has_soft_cap, has_sinks = options
     spans, pages = _spans(), _pages(dtype, key_heads, width, value_width)
     query = random_normal(dtype)(len(spans.places), heads, width)
-    sinks = random_normal(torch.float32)(heads) + 3 if has_sinks else None
-    settings = AttentionSettings(width**-0.5, 40 if has_window else None, 3.0 if has_soft_cap else None, sinks)
-    on_device = replace(settings, sinks=None if sinks is None else sinks.to(device))
+    settings, on_device = _settings(heads, width, options, device)
     got = kernel(query.to(device), _moved(pages, device), spans, on_device)
     compare("output", got, portable(query.double(), _moved(pages, torch.float64), spans, settings), TOLERANCE[dtype])
+
+
+def decode_attention(
+    kernel: Function,
+    portable: Function,
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: Sequence[Sequence[int]],
+    options: tuple[bool, bool, bool],
+) -> None:
+    # Two rows that share their start and are split, a short row, and one of padding.
+    tables = [np.array(own) for own in ([3, 0, 7, 9, 1, 11], [3, 0, 7, 9, 4], [8])]
+    places = np.array([5 * PAGE + 3, 4 * PAGE, 2])
+    (heads, width), (key_heads, _), (_, value_width) = shapes
+    inputs = [random_normal(dtype, seed)(4, *shape) for seed, shape in enumerate(shapes)]
+    pages = _pages(dtype, key_heads, width, value_width)
+
+    def run(function: Function, to: torch.device | torch.dtype, settings: AttentionSettings) -> Tensor:
+        own_pages = _moved(pages, to)
+        rows = FixedRows(4, 32, own_pages.keys.device)
+        rows.load(tables, places, steps=2)
+        return function(*(x.to(to) for x in inputs), own_pages, rows, settings)
+
+    settings, on_device = _settings(heads, width, options, device)
+    compare("output", run(kernel, device, on_device), run(portable, torch.float64, settings), TOLERANCE[dtype])
+
+
+def _settings(
+    heads: int, width: int, options: tuple[bool, bool, bool], device: torch.device
+) -> tuple[AttentionSettings, AttentionSettings]:
+    """On the host, and on the device."""
+    has_window, has_soft_cap, has_sinks = options
+    sinks = random_normal(torch.float32)(heads) + 3 if has_sinks else None
+    settings = AttentionSettings(width**-0.5, 40 if has_window else None, 3.0 if has_soft_cap else None, sinks)
+    return settings, replace(settings, sinks=None if sinks is None else sinks.to(device))
 
 
 def dense_decoder(kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype) -> None:
@@ -80,10 +113,17 @@ def dense_decoder(kernel: Function, portable: Function, device: torch.device, dt
     compare("output", run(kernel, dtype), run(portable, torch.float64), TOLERANCE[dtype])
 
 
-def draw(kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype) -> None:
-    logits = 3 * random_normal(dtype)(3, 1100)
-    logits[0, ::2] = -torch.inf
+def draw(
+    kernel: Function, portable: Function, device: torch.device, dtype: torch.dtype, vocabulary: int = 1100
+) -> None:
+    logits = 3 * random_normal(dtype)(3, vocabulary)
+    logits[0, :-1:2] = -torch.inf
     counts, chances = np.array([3, 1, 4]), np.array([0.0, 0.3, 0.9, 0.5, 0.1, 0.4, 0.7, 0.99])
+    # In a large vocabulary a chance may lie so near the edge of its token that rounding decides.
+    probabilities = (logits.double() / 0.7).softmax(-1)[np.repeat(np.arange(3), counts)]
+    wanted, _ = portable(logits.double(), 0.7, counts, chances)
+    middles = (probabilities.cumsum(-1) - probabilities / 2).gather(1, wanted[:, None])
+    chances = np.append(0.0, middles[1:, 0].numpy())
     tokens, log_probs = kernel(logits.to(device), 0.7, counts, chances)
     want_tokens, want_log_probs = portable(logits.double(), 0.7, counts, chances)
     compare("tokens", tokens, want_tokens.double(), 0)

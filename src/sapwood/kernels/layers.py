@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels import gpu
-from sapwood.kernels.cpu import layers as cpu_layers
 from sapwood.kernels.dispatch import failed_checks
-from sapwood.kernels.linear import Weight, linear
-from sapwood.kernels.products import add_product, product
+from sapwood.kernels.linear import Linear
+from sapwood.kernels.swiglu import SwiGLU
 from sapwood.kernels.table import RMS_NORM, ROTATE, SWIGLU
 
 
@@ -22,17 +21,14 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> T
     return None if kernel is None else kernel(x, weight, epsilon, dtype)
 
 
-def gated_mlp(x: Tensor, gate: Weight, up: Weight, down: Weight) -> Tensor | None:
-    """down(silu(gate(x)) * up(x)), with no biases, in the dtype of the weights' factors."""
-    like_gates = gate.factor.T  # it has their device, dtype and width, before they are computed
+def gated_mlp(x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor | None:
+    """down(silu(gate(x)) * up(x)), in the dtype of the weights' factors."""
+    like_gates = gate.weight.factor.T  # it has their device, dtype and width, before they are computed
     swiglu = SWIGLU.fast_kernel(like_gates, like_gates)
     if swiglu is None or not x.numel() or x.dtype == torch.float64:
         return None
-    x = x.to(gate.factor.dtype)
-    if swiglu is not cpu_layers.swiglu:
-        return linear(swiglu(linear(x, gate, None), linear(x, up, None)), down, None)
-    rows = x.reshape(-1, x.shape[-1])
-    output = _CpuGatedMLP.apply(rows, gate.parameter, up.parameter, down.parameter, (gate, up, down))
+    rows = x.reshape(-1, x.shape[-1]).to(like_gates.dtype)
+    output = _GatedMLP.apply(rows, swiglu, (gate, up, down), *gate.leaves, *up.leaves, *down.leaves)
     return output.view(*x.shape[:-1], -1)
 
 
@@ -47,24 +43,32 @@ def fused_on(device: torch.device) -> bool:
     return gpu.runs_on(device) and not any(back_end == "GPU" for _, back_end, _, _ in failed_checks())
 
 
-class _CpuGatedMLP(torch.autograd.Function):
-    """Of the four wide activations it keeps two, as the C++ kernel's backward pass works in place."""
+class _GatedMLP(torch.autograd.Function):
+    """Of the four wide activations it keeps two, as the kernel's backward pass works in place."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters_and_weights: Any) -> Tensor:
-        gate, up, down = ctx.weights = parameters_and_weights[-1]
-        gates = product(x, gate.factor.T)
-        ups = product(x, up.factor.T)
-        ctx.save_for_backward(x, gates, ups)
-        return product(cpu_layers.swiglu_forward(gates, ups), down.factor.T)
+    def forward(ctx: Any, x: Tensor, swiglu: SwiGLU, layers: tuple[Linear, ...], *leaves: Tensor | None) -> Tensor:
+        gate, up, down = ctx.layers = layers
+        (gates, gate_lows), (ups, up_lows) = gate.forward(x), up.forward(x)
+        y, down_lows = down.forward(swiglu.forward(gates, ups))
+        ctx.save_for_backward(x, gates, ups, *gate_lows, *up_lows, *down_lows)
+        ctx.swiglu = swiglu
+        return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, down = ctx.weights
-        x, gates, ups = ctx.saved_tensors
-        d_gates, d_ups, inner = cpu_layers.swiglu_backward_in_place(gates, ups, product(d_y, down.factor))
-        d_x = None
-        if ctx.needs_input_grad[0]:
-            d_x = product(d_gates, gate.factor)
-            add_product(d_x, d_ups, up.factor)
-        return d_x, gate.gradient(d_gates, x), up.gradient(d_ups, x), down.gradient(d_y, inner), None
+        gate, up, down = ctx.layers
+        x, gates, ups, *lows = ctx.saved_tensors
+        saved = iter(lows)
+        gate_lows, up_lows, down_lows = (layer.take_lows(saved) for layer in ctx.layers)
+        d_lows = down.low_gradients(d_y)
+        inner = down.input_gradient(d_y, d_lows)
+        ctx.swiglu.backward_in_place(gates, ups, inner)
+        of_down = down.gradients(d_y, d_lows, inner, down_lows)
+        del inner
+        d_x, gradients = None, []
+        for layer, d_output, own_lows in ((gate, gates, gate_lows), (up, ups, up_lows)):
+            d_lows = layer.low_gradients(d_output)
+            d_x = layer.input_gradient(d_output, d_lows, d_x) if ctx.needs_input_grad[0] else None
+            gradients += layer.gradients(d_output, d_lows, x, own_lows)
+        return d_x, None, None, *gradients, *of_down

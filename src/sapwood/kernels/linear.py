@@ -1,7 +1,8 @@
 """Linear and embedding layers whose weight gradients add up where they are kept, with no copy in between."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,78 @@ class Weight:
         return None
 
 
+class Adapter(NamedTuple):
+    """LoRA's: it adds `scale * up(down(x))`."""
+
+    down: Weight
+    up: Weight
+    scale: float
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A layer's arithmetic on [N, in] rows in the dtype of its factors, for autograd functions to build on.
+
+    An adapter's product is written first, and the layer's own is added to it. That is bound by arithmetic, so the
+    addition is free, where an adapter's product that was added afterwards would read and write the whole output.
+    """
+
+    weight: Weight
+    bias: Tensor | None = None
+    adapters: Sequence[Adapter] = ()
+
+    @property
+    def leaves(self) -> list[Tensor | None]:
+        factors = (weight.parameter for down, up, _ in self.adapters for weight in (down, up))
+        return [self.weight.parameter, self.bias, *factors]
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether `gradients` reads `x`."""
+        return self.weight.parameter.requires_grad or any(one.down.parameter.requires_grad for one in self.adapters)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The output, and each adapter's [N, rank] for `gradients`."""
+        y, lows = None, []
+        for down, up, scale in self.adapters:
+            lows.append(product(x, down.factor.T).mul_(scale))
+            y = _plus_product(y, lows[-1], up.factor.T)
+        y = _plus_product(y, x, self.weight.factor.T)
+        return y if self.bias is None else y.add_(self.bias), lows
+
+    def low_gradients(self, d_y: Tensor) -> list[Tensor]:
+        """Of each adapter's `down(x)`."""
+        return [product(d_y, up.factor).mul_(scale) for _, up, scale in self.adapters]
+
+    def input_gradient(self, d_y: Tensor, d_lows: Sequence[Tensor], total: Tensor | None = None) -> Tensor:
+        """It is added to `total`, if there is one."""
+        for adapter, d_low in zip(self.adapters, d_lows, strict=True):
+            total = _plus_product(total, d_low, adapter.down.factor)
+        return _plus_product(total, d_y, self.weight.factor)
+
+    def gradients(
+        self, d_y: Tensor, d_lows: Sequence[Tensor], x: Tensor, lows: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """What is left to hand to autograd for the `leaves`."""
+        d_bias = None
+        if self.bias is not None and self.bias.requires_grad:
+            d_bias = d_y.sum(0, dtype=torch.promote_types(d_y.dtype, torch.float32))
+        gradients = [self.weight.gradient(d_y, x), d_bias]
+        for (down, up, _), low, d_low in zip(self.adapters, lows, d_lows, strict=True):
+            gradients += [down.gradient(d_low, x), up.gradient(d_y, low)]
+        return gradients
+
+    def take_lows(self, saved: Iterator[Tensor]) -> list[Tensor]:
+        return [next(saved) for _ in self.adapters]
+
+
+def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    if total is None:
+        return product(a, b)
+    add_product(total, a, b)
+    return total
+
+
 def add_to_gradient(parameter: Tensor, a: Tensor, b: Tensor) -> None:
     """`parameter.grad += a @ b`. The first product needs no zeros to be added to."""
     if parameter.grad is None:
@@ -40,9 +113,11 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1]).to(weight.factor.dtype)
-    return _Linear.apply(rows, weight.parameter, bias, weight).view(*x.shape[:-1], len(weight.factor))
+def linears(x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
+    """The outputs of layers that read one input. Their parts of its gradient add up as they are multiplied."""
+    rows = x.reshape(-1, x.shape[-1]).to(layers[0].weight.factor.dtype)
+    outputs = _Linears.apply(rows, layers, *(leaf for layer in layers for leaf in layer.leaves))
+    return [y.view(*x.shape[:-1], y.shape[1]) for y in outputs]
 
 
 def embedding(ids: Tensor, table: Tensor, padding_id: int | None) -> Tensor:
@@ -50,20 +125,31 @@ def embedding(ids: Tensor, table: Tensor, padding_id: int | None) -> Tensor:
     return _Embedding.apply(ids, table, padding_id)
 
 
-class _Linear(torch.autograd.Function):
+class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, parameter: Tensor, bias: Tensor | None, weight: Weight) -> Tensor:
-        ctx.save_for_backward(x if parameter.requires_grad else None)
-        ctx.weight = weight
-        y = product(x, weight.factor.T)
-        return y if bias is None else y.add_(bias)
+    def forward(ctx: Any, x: Tensor, layers: Sequence[Linear], *leaves: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, lows = zip(*(layer.forward(x) for layer in layers), strict=True)
+        kept = x if any(layer.needs_input for layer in layers) else None
+        ctx.save_for_backward(kept, *(low for own in lows for low in own))
+        ctx.layers = layers
+        ctx.set_materialize_grads(False)
+        if not ctx.needs_input_grad[0]:
+            learns = (any(leaf is not None and leaf.requires_grad for leaf in layer.leaves) for layer in layers)
+            ctx.mark_non_differentiable(*(y for y, does in zip(outputs, learns, strict=True) if not does))
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        needs_x, _, needs_bias, _ = ctx.needs_input_grad
-        d_bias = d_y.sum(0, dtype=torch.promote_types(d_y.dtype, torch.float32)) if needs_bias else None
-        d_x = product(d_y, ctx.weight.factor) if needs_x else None
-        return d_x, ctx.weight.gradient(d_y, ctx.saved_tensors[0]), d_bias, None
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        x, d_x, gradients = next(saved), None, list[Tensor | None]()
+        for layer, d_y in zip(ctx.layers, d_outputs, strict=True):
+            lows, own = layer.take_lows(saved), [None] * len(layer.leaves)
+            if d_y is not None:
+                d_lows = layer.low_gradients(d_y)
+                d_x = layer.input_gradient(d_y, d_lows, d_x) if ctx.needs_input_grad[0] else None
+                own = layer.gradients(d_y, d_lows, x, lows)
+            gradients += own
+        return d_x, None, *gradients
 
 
 class _Embedding(torch.autograd.Function):

@@ -7,6 +7,8 @@ from sapwood.kernels.gpu import entries as gpu
 from sapwood.kernels.portable import attention, decoding, layers, products, softmax
 
 ATTENTION = Operation("attention", attention.portable_attention, checks.attention, cpu.ATTENTION, gpu.ATTENTION)
+# With cuDNN for long runs. `ATTENTION` takes over where this has no kernel.
+LONG_ATTENTION = Operation("long_attention", ATTENTION, checks.attention, gpu=gpu.LONG_ATTENTION)
 SOFTMAX = Operation("softmax", softmax.Softmax, checks.softmax, cpu.SOFTMAX, gpu.SOFTMAX)
 PRODUCT = Operation("product", products.product, checks.product, cpu.PRODUCT)
 ADD_PRODUCT = Operation("add_product", products.add_product, checks.add_product, cpu.ADD_PRODUCT, gpu.ADD_PRODUCT)
@@ -24,4 +26,7 @@ PAGED_ATTENTION = Operation(
     cpu.PAGED_ATTENTION,
     gpu.PAGED_ATTENTION,
 )
-DRAW = Operation("draw", decoding.draw, decoding_checks.draw, cpu.DRAW)
+DECODE_ATTENTION = Operation(
+    "decode_attention", decoding.decode_attention, decoding_checks.decode_attention, gpu=gpu.DECODE_ATTENTION
+)
+DRAW = Operation("draw", decoding.draw, decoding_checks.draw, cpu.DRAW, gpu.DRAW)

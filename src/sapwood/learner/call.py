@@ -41,7 +41,7 @@ class Call:
         carried: Collection[str] = (),
     ) -> None:
         self._executor = executor
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._skip_zero_advantage = skip_zero_advantage
         to_send = partial(_to_send, loss=loss, carried=carried)
         self.everything = GlobalBatch(batch, executor.ranks, to_send, media=True)
@@ -137,7 +137,7 @@ class Call:
         return counts / counts.mean(1, keepdims=True) if counts.any() else counts
 
     def _run(self, request: Request, rows: np.ndarray) -> dict[str, Tensor]:
-        outputs, tokens = self._executor.run(self.everything, request, np.flatnonzero(rows), self._max_tokens)
+        outputs, tokens = self._executor.run(self.everything, request, np.flatnonzero(rows), self.max_tokens)
         self.tokens_by_rank += tokens
         return outputs
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -37,7 +39,7 @@ from sapwood.models.export import export_dtype
 from sapwood.models.weights import checkpoint_weights
 from sapwood.policies import Policy
 from sapwood.policies.fitting import state_bytes
-from sapwood.policies.memory import ADAM_BYTES, default_max_tokens
+from sapwood.policies.memory import ADAM_BYTES, FEWEST_TOKENS, default_max_tokens
 from sapwood.rollouts import Rollouts
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ class Learner:
     - `scheduler`: A function from that optimiser to a scheduler, which advances with each step that is taken.
     - `max_grad_norm`: A gradient whose norm is larger is scaled down to this. None turns clipping off.
     - `max_tokens`: The tokens that one rank computes in one pass. Lower it to save memory: the result is the same. By
-      default it is chosen to fit the device.
+      default it is chosen to fit the device, and in one process it is halved if memory runs out all the same.
     - `sequence_parallel`: The number of ranks that compute each pass together, for rows too long for one.
     - `mesh`: How the ranks are arranged. None shards over all of them. Otherwise "hybrid" (shards within a node,
       replicas across nodes), (replicas, shards) or a `DeviceMesh`.
@@ -107,6 +109,7 @@ class Learner:
         self.policy = policy
         self.max_grad_norm = max_grad_norm
         self.max_tokens = int(min(ranks.all_gather(own_max_tokens)))
+        self._may_shrink = max_tokens is None and ranks.size == 1 and policy.sharding is None
         self.skip_zero_advantage = skip_zero_advantage
         self.seed = ranks.all_gather(seed)[0]
         #: The tokens that each rank computed in the last `score`, `forward_backward` or `update`.
@@ -187,7 +190,7 @@ class Learner:
         with self._ranks.together():
             loss.check(batch, self.policy)
         with self._call(batch, _NO_LOSS, columns, call="forward_backward_custom", outputs=sorted(outputs)) as call:
-            report = self._accumulate(partial(call.forward_backward_custom, loss))
+            report = self._accumulate(call, partial(call.forward_backward_custom, loss))
         if statistics is not None:
             statistics.update({name: call.own_rows(values) for name, values in report.statistics.items()})
         return as_floats(report.metrics | {"tokens/computed": call.tokens_computed})
@@ -341,16 +344,32 @@ class Learner:
                 yield call
 
     def _forward_backward(self, call: Call, batch: Rollouts, loss: Loss, on_policy: bool) -> Report:
-        return self._accumulate(partial(call.forward_backward, call.objective(batch, loss, on_policy)))
+        return self._accumulate(call, partial(call.forward_backward, call.objective(batch, loss, on_policy)))
 
-    def _accumulate(self, add_gradient: Callable[[float], Report]) -> Report:
+    def _accumulate(self, call: Call, add_gradient: Callable[[float], Report]) -> Report:
         """`add_gradient` takes the loss scale."""
-        with self._gradients.accumulating():
-            report = add_gradient(self._loss_scale.value)
+        while (report := self._unless_out_of_memory(add_gradient)) is None:
+            call.max_tokens = self.max_tokens = max(FEWEST_TOKENS, self.max_tokens // 2)
+            logging.getLogger("sapwood").warning(
+                f"The device ran out of memory, so this batch starts again, and `max_tokens` is now {self.max_tokens}."
+            )
         if not math.isfinite(report.metrics["loss"]):
             # A clip or a `where` can hide that from the gradient, and the step must be skipped all the same.
             self._gradients.make_nan()
         return report
+
+    def _unless_out_of_memory(self, add_gradient: Callable[[float], Report]) -> Report | None:
+        """None if it should be tried again with smaller passes. What it added is then gone."""
+        # A part of this gradient could not be taken out of an earlier call's.
+        may_repeat = self._may_shrink and self.max_tokens > FEWEST_TOKENS and not self._gradients.present()
+        try:
+            with self._gradients.accumulating():
+                return add_gradient(self._loss_scale.value)
+        except torch.OutOfMemoryError:
+            if not may_repeat:
+                raise
+        gc.collect()  # the failed pass's tensors may hang on cycles through its traceback
+        return None
 
     def _training_state(self) -> TrainingState:
         from sapwood.learner.saving import TrainingState  # torch's checkpointing takes a second to import

@@ -1,6 +1,6 @@
 """Faster equivalents of a model's common layers, in place only while sapwood runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,21 +10,26 @@ from torch import Tensor, nn
 
 from sapwood.kernels import layers
 from sapwood.kernels.head import Head
-from sapwood.kernels.linear import Weight, embedding, linear
+from sapwood.kernels.linear import Adapter, Linear, Weight, embedding, linears
 from sapwood.models import recognition
+from sapwood.models.adapters import low_rank_parts
 from sapwood.models.gradients import with_gradient_to
 from sapwood.models.rotary import forward_with_fast_rotary
+from sapwood.models.siblings import Siblings, attention_inputs
 from sapwood.models.swaps import Swaps
 
 # Finding the last layer's read positions costs two copies, which a few spared rows would not repay.
 _READ_SHARE_TO_TRIM = 0.9
 # torch's grouped product refuses matrices whose rows are not a multiple of this many bytes.
 _GROUPED_ALIGNMENT = 16
+_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
-def is_fused_throughout(block: nn.Module, device: torch.device) -> bool:
+def is_fused_throughout(block: Any, device: torch.device) -> bool:
     """Whether the block is like Llama's throughout, and GPU kernels take its norms and its MLP."""
-    if not recognition.is_llama_block(block):
+    if not attention_inputs(block) or not forward_with_fast_rotary(type(block.self_attn)):
+        return False
+    if {name for name, _ in block.self_attn.named_children()} - {"q_norm", "k_norm"} != _PROJECTIONS:
         return False
     with_weights = [module for module in block.modules() if list(module.parameters(recurse=False))]
     parts = [block.get_submodule("mlp"), *with_weights]
@@ -33,7 +38,7 @@ def is_fused_throughout(block: nn.Module, device: torch.device) -> bool:
 
 def _faster_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     """The method of `FusedLayers` that takes this module's place, if any."""
-    if type(module) is nn.Linear:
+    if type(module) is nn.Linear or (low_rank_parts(module)[1] and recognition.is_untouched_linear(module)):
         return FusedLayers._linear
     if recognition.is_plain_embedding(module):
         return FusedLayers._embedding
@@ -59,6 +64,7 @@ class FusedLayers:
         for module in modules:
             if recognition.is_llama_block(module):
                 self._norms_before_products |= {module.input_layernorm, module.post_attention_layernorm}
+                self._compute_together(attention_inputs(module))
             if "forward" in vars(module):  # somebody else has replaced it
                 continue
             if method := _faster_forward(module):
@@ -101,11 +107,28 @@ class FusedLayers:
             self._copies[parameter, dtype] = parameter.detach().to(dtype)
         return Weight(parameter, self._copies[parameter, dtype], is_plain)
 
-    def _linear(self, module: nn.Linear, x: Tensor) -> Tensor:
-        dtype = product_dtype(x, module.weight)
-        if dtype is None:
-            return nn.Linear.forward(module, x)
-        return linear(x, self._weight(module.weight, dtype), module.bias)
+    def _layers(self, modules: Sequence[nn.Module], x: Tensor) -> list[Linear] | None:
+        """As they are at this call, which FSDP2 changes. None leaves an unusual case to their own code."""
+        found = []
+        for base, adapters in map(low_rank_parts, modules):
+            if (dtype := product_dtype(x, base.weight)) is None:
+                return None
+            weight = partial(self._weight, dtype=dtype)
+            own = [Adapter(weight(down.weight), weight(up.weight), scale) for down, up, scale in adapters]
+            found.append(Linear(weight(base.weight), base.bias, own))
+        return found
+
+    def _compute_together(self, modules: Sequence[nn.Module]) -> None:
+        siblings = Siblings(modules, partial(self._linears, modules))
+        for module in modules:
+            self._swaps.set(module, "forward", partial(siblings.forward, module))
+
+    def _linears(self, modules: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+        found = self._layers(modules, x)
+        return [type(module).forward(module, x) for module in modules] if found is None else linears(x, found)
+
+    def _linear(self, module: nn.Module, x: Tensor) -> Tensor:
+        return self._linears([module], x)[0]
 
     def _embedding(self, module: nn.Embedding, ids: Tensor) -> Tensor:
         # On a GPU, adding rows in place would use atomics, whose order changes from run to run.
@@ -122,10 +145,8 @@ class FusedLayers:
         return type(module).forward(module, hidden_states) if output is None else output
 
     def _mlp(self, module: Any, x: Tensor) -> Tensor:
-        output = None
-        if dtype := product_dtype(x, module.gate_proj.weight):
-            parts = module.gate_proj, module.up_proj, module.down_proj
-            output = layers.gated_mlp(x, *(self._weight(part.weight, dtype) for part in parts))
+        found = self._layers([module.gate_proj, module.up_proj, module.down_proj], x)
+        output = None if found is None else layers.gated_mlp(x, *found)
         return type(module).forward(module, x) if output is None else output
 
     def _experts(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:

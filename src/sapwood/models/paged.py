@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sapwood.kernels.fixed_rows import FixedRows
 from sapwood.kernels.head import Head
 from sapwood.kernels.pages import PAGE, Pages, Spans, empty_pages
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
-from sapwood.kernels.table import DENSE_DECODER, FROZEN_LINEAR, PAGED_ATTENTION
+from sapwood.kernels.table import DECODE_ATTENTION, DENSE_DECODER, FROZEN_LINEAR, PAGED_ATTENTION
 from sapwood.kernels.upload import upload
+from sapwood.models.attention import Attend
 from sapwood.models.dense import dense_layers, dense_shape
 from sapwood.models.frozen import FrozenLinears
 from sapwood.models.heads import head_input
 from sapwood.models.inputs import Inputs
-from sapwood.models.row_states import SpanRecurrence, WithStates
-from sapwood.models.runner import Runner
+from sapwood.models.recurrence import Recurrence
+from sapwood.models.row_states import WithStates
+from sapwood.models.runner import Output, Runner
 from sapwood.models.swaps import Swaps
 from sapwood.models.traits import Traits
 
@@ -84,58 +87,92 @@ class PagedModel:
 
     def __init__(self, model: Any, traits: Traits, device: torch.device, dtype: torch.dtype | None) -> None:
         self.store = PageStore(device)
-        self._dtype = dtype or torch.promote_types(model.dtype, torch.float32)
+        #: Whether nobody has replaced the `forward` of one of its modules.
+        self.is_untouched = not any("forward" in vars(module) for module in model.modules())
+        self.dtype = dtype or torch.promote_types(model.dtype, torch.float32)
         self._head: tuple[Shaping, Callable[[Tensor], Tensor]] | None = None
         self._dense = self._linears = None
+        self._states_like = torch.empty(0)  # no row of what the head last read
         self._shape = dense_shape(model) if traits.fused and traits.head.path == "fused" else None
         if self._shape is not None:
-            like = torch.empty(1, dtype=self._dtype, device=device)
+            like = torch.empty(1, dtype=self.dtype, device=device)
             if kernel := DENSE_DECODER.fast_kernel(like, self._shape, ()):
                 self._dense = kernel(like, self._shape, dense_layers(model))
         if self._dense is None and traits.fused:
-            self._linears = FrozenLinears(model)
+            self._linears = FrozenLinears(model, device, self.dtype)
 
     def set_up(self, swaps: Swaps) -> None:
         """Each time that the model starts running."""
         if self._linears is not None:
             self._linears.install(swaps)
 
-    def logits(self, runner: Runner, inputs: Inputs, spans: Spans, recurrence: SpanRecurrence | None = None) -> Tensor:
+    def logits(self, runner: Runner, inputs: Inputs, spans: Spans, recurrence: Recurrence | None = None) -> Tensor:
         """[S, V] the logits that follow each span. A hybrid needs its `recurrence`. The caller enters autocast."""
-        last_tokens = spans.first_token[1:] - 1
+        last_tokens = runner.send(spans.first_token[1:] - 1)
         if self._dense is not None:
-            hidden = self._through_dense_decoder(runner, inputs, spans, last_tokens)
-        else:
-            attend = partial(self._attend, spans)
-            output = runner.run(inputs, attend if recurrence is None else WithStates(attend, recurrence), last_tokens)
-            if (routes := output.routes()) is not None:
-                self.store.write_routes(routes, spans)
-            if output.logits is not None:
-                return Head().logits(output.logits)
-            hidden = output.hidden[runner.send(last_tokens)]
+            return self.through_head(runner, self._through_dense_decoder(runner, inputs, spans, last_tokens))
+        output = _run(runner, inputs, partial(self._attend, spans), last_tokens, recurrence)
+        if (routes := output.routes()) is not None:
+            self.store.write_routes(routes, spans)
+        states = output.hidden[last_tokens] if output.logits is None else output.logits
+        self._states_like = states.new_empty(0, states.shape[1])
+        return self.through_head(runner, states)
+
+    def decode(
+        self, runner: Runner, inputs: Inputs, rows: FixedRows, all_rows: Tensor, recurrence: Recurrence | None
+    ) -> list[Tensor]:
+        """One token of each row, with no help from the host: what `through_head` takes, and then any watched routes."""
+        output = _run(runner, inputs, partial(self._attend_fixed, rows), all_rows, recurrence)
+        return [output.hidden if output.logits is None else output.logits, *output.measures.values()]
+
+    def empty_outputs(self, runner: Runner, rows: int) -> list[Tensor]:
+        """Room for what `decode` gives. `logits` must have run."""
+        like, mixture = self._states_like, runner.traits.mixture
+        routes = (
+            [like.new_empty(rows, len(mixture.routers), mixture.k, dtype=torch.int16)] if runner.watch.names else []
+        )
+        return [like.new_empty(rows, like.shape[1]), *routes]
+
+    def through_head(self, runner: Runner, states: Tensor) -> Tensor:
+        """From the head's input or, if the head is not fused, from the model's own logits."""
+        if runner.traits.head.path != "fused":
+            return Head().logits(states)
         if self._head is None:
             head = runner.head(prepared=False)
             assert head.weight is not None
-            self._head = head.shaping, FROZEN_LINEAR(head.weight, None, self._dtype)
+            self._head = head.shaping, FROZEN_LINEAR(head.weight, None, self.dtype)
         shaping, linear = self._head
-        raw = linear(hidden)
+        raw = linear(states)
         return shaping.apply(raw)[0] if shaping.acts else raw
 
-    def _through_dense_decoder(self, runner: Runner, inputs: Inputs, spans: Spans, read: np.ndarray) -> Tensor:
+    def _through_dense_decoder(self, runner: Runner, inputs: Inputs, spans: Spans, read: Tensor) -> Tensor:
         assert self._dense is not None and self._shape is not None
         decoder, shape = runner.model.model, self._shape
         embeddings = decoder.embed_tokens(inputs.arguments["input_ids"])
         cos, sin = decoder.rotary_emb(embeddings, position_ids=inputs.arguments["position_ids"])
         layers = range(decoder.config.num_hidden_layers)
         key_shape = shape.key_heads, shape.head_width
-        caches = [self.store.of(layer, key_shape, shape.head_width, self._dtype) for layer in layers]
+        caches = [self.store.of(layer, key_shape, shape.head_width, self.dtype) for layer in layers]
         hidden = self._dense(embeddings[0], cos[0], sin[0], caches, spans)
-        hidden = decoder.norm(hidden[runner.send(read)][None])[0]
+        hidden = decoder.norm(hidden[read][None])[0]
         return head_input(runner.model.get_output_embeddings(), hidden)
 
     def _attend(
         self, spans: Spans, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any
     ) -> Tensor:
-        pages = self.store.of(layer, key.shape[1:], value.shape[2], self._dtype)
+        pages = self.store.of(layer, key.shape[1:], value.shape[2], self.dtype)
         pages.write(key, value, spans)
         return PAGED_ATTENTION(query, pages, spans, AttentionSettings(**settings)).to(value.dtype)
+
+    def _attend_fixed(
+        self, rows: FixedRows, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any
+    ) -> Tensor:
+        pages = self.store.of(layer, key.shape[1:], value.shape[2], self.dtype)
+        arguments = query, key, value, pages, rows, AttentionSettings(**settings)
+        if (kernel := DECODE_ATTENTION.fast_kernel(*arguments)) is None:
+            raise NotImplementedError("No kernel takes its attention, and the portable code waits for the device.")
+        return kernel(*arguments).to(value.dtype)
+
+
+def _run(runner: Runner, inputs: Inputs, attend: Attend, read: Tensor, recurrence: Recurrence | None) -> Output:
+    return runner.run(inputs, attend if recurrence is None else WithStates(attend, recurrence), read)

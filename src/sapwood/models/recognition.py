@@ -14,6 +14,8 @@ from torch import nn
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama as llama
 
+from sapwood.models.adapters import low_rank_parts
+
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
 
 
@@ -35,11 +37,16 @@ def is_swiglu(module: Any) -> bool:
 
 
 def is_bare_swiglu(module: Any) -> bool:
-    """Whether it is Llama's MLP with nothing added inside, so that one kernel can take its place."""
+    """Whether it is Llama's MLP with nothing added inside but LoRA, so that one kernel can take its place."""
     if not is_swiglu(module) or has_hooks(module.act_fn):
         return False
-    parts = module.gate_proj, module.up_proj, module.down_proj
-    return all(type(part) is nn.Linear and part.bias is None and not has_hooks(part) for part in parts)
+    return all(map(is_untouched_linear, (module.gate_proj, module.up_proj, module.down_proj)))
+
+
+def is_untouched_linear(layer: nn.Module) -> bool:
+    """Whether it is a linear layer, with a plain LoRA or none, that nobody has hooked or changed."""
+    base, _ = low_rank_parts(layer)
+    return type(base) is nn.Linear and not any(has_hooks(part) or "forward" in vars(part) for part in layer.modules())
 
 
 def is_plain_embedding(module: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """The sampler's recurrent and convolution layers: each row's states lie in a slot, from one step to the next."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sapwood.kernels.upload import upload
 from sapwood.models.attention import Attend
-from sapwood.models.recurrence import Convolve, Scan, call_cost, padded_rows, take_rows
+from sapwood.models.recurrence import Convolve, Recurrence, Scan, call_cost, padded_rows, take_rows
 from sapwood.plan.lengths import similar_lengths
 from sapwood.plan.segments import Segments, Wave
 
@@ -39,6 +39,16 @@ class StateStore:
         if name not in self._states:
             self._states[name] = states.new_zeros(self.capacity, *states.shape[1:])
         self._states[name].index_copy_(0, slots, states.to(self._states[name].dtype))
+
+    def saved(self, slots: Tensor) -> Callable[[], None]:
+        """What puts these slots back as they are now."""
+        copies = {name: x.index_select(0, slots) for name, x in self._states.items()}
+
+        def restore() -> None:
+            for name, states in copies.items():
+                self.write(name, slots, states)
+
+        return restore
 
     def grow(self, capacity: int) -> None:
         added, self.capacity = capacity - self.capacity, capacity
@@ -96,11 +106,34 @@ class SpanRecurrence:
 
 
 @dataclass(frozen=True)
+class StepRecurrence:
+    """A `Recurrence` for one more token of rows that have started. It needs nothing from the host."""
+
+    store: StateStore
+    slots: Tensor
+
+    def convolve(self, name: Hashable, convolve: Convolve, x: Tensor, reach: int) -> Tensor:
+        rows = torch.cat([self._read(name).to(x.dtype), x[:, None]], 1)
+        self.store.write(name, self.slots, rows[:, 1:])
+        return convolve(rows)[:, -1].contiguous()
+
+    def scan(self, name: Hashable, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        output, state = scan.step([x[:, None] for x in inputs], self._read(name))
+        self.store.write(name, self.slots, state)
+        return output[:, 0]
+
+    def _read(self, name: Hashable) -> Tensor:
+        states = self.store.read(name, self.slots)
+        assert states is not None
+        return states
+
+
+@dataclass(frozen=True)
 class WithStates:
     """An `Attend` for a model with recurrent or convolution layers."""
 
     attend: Attend
-    recurrence: SpanRecurrence
+    recurrence: Recurrence
 
     def __call__(self, *args: Any, **settings: Any) -> Tensor:
         return self.attend(*args, **settings)

@@ -150,7 +150,7 @@ class Runner:
         self,
         inputs: Inputs,
         attend: Attend | None,
-        read: np.ndarray,
+        read: np.ndarray | Tensor,
         implementation: str = IMPLEMENTATION,
         routes: np.ndarray | None = None,
     ) -> Output:
@@ -190,7 +190,7 @@ class Runner:
             return Output(head_inputs[0], result.logits[0], cache, measures)
         return Output(head_input(layer, head_inputs[0]), None, cache, measures)
 
-    def send(self, array: np.ndarray) -> Tensor:
+    def send(self, array: np.ndarray | Tensor) -> Tensor:
         """To the model's device, without waiting for it."""
         return upload(array, self.device)
 

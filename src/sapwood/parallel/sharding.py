@@ -22,8 +22,9 @@ from sapwood.distributed.ranks import WORLD, agree, all_gather, join, rank, toge
 from sapwood.parallel.changes import Changes, Snapshot
 from sapwood.parallel.deferred import due_dtype, stop_deferring
 from sapwood.parallel.gathering import all_at_once, layer_by_layer
+from sapwood.parallel.hooks import cast_inputs_of_layer_norms, reach_all_weights
 from sapwood.parallel.layers import Slot, separable_layers, slots
-from sapwood.parallel.lockstep import fill_gradients, run_steps
+from sapwood.parallel.lockstep import run_steps
 from sapwood.parallel.mesh import device_mesh
 from sapwood.parallel.steps import Step
 
@@ -79,9 +80,9 @@ class Sharding:
         precision = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
         for layer in self.layers:
             self._from_first_rank(list(slots(layer)))
-            layer.register_forward_hook(_reach_all_weights)
+            layer.register_forward_hook(reach_all_weights)
             if dtype is not None and device.type == "cpu":
-                _cast_inputs_of_layer_norms(layer)
+                cast_inputs_of_layer_norms(layer)
             fully_shard(layer, mp_policy=precision, reshard_after_forward=True, **settings)
         self._from_first_rank(self._outside_layers())
         for buffer in self._policy.buffers():
@@ -207,24 +208,3 @@ class Sharding:
                 stack.callback(holder.__setitem__, name, shard)
             with self._undone():
                 yield
-
-
-def _reach_all_weights(layer: nn.Module, inputs: Any, output: Any) -> Any:
-    if isinstance(output, Tensor) and output._base is not None:
-        output = output.clone()  # a view would lose its hooks, and FSDP2's, if the model then changed it in place
-    # An expert that no token chose gets no gradient. The zeros come in the backward pass, for one layer at a time.
-    hidden, parameters = output if isinstance(output, Tensor) else output[0], list(layer.parameters())
-    if hidden.requires_grad:
-        hidden.register_hook(lambda _: fill_gradients(parameters))
-    return output
-
-
-def _cast_inputs_of_layer_norms(layer: nn.Module) -> None:
-    for module in layer.modules():
-        if isinstance(module, nn.LayerNorm) and module.weight is not None:
-            module.register_forward_pre_hook(_as_its_weight)
-
-
-def _as_its_weight(norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    # On a CPU, layer_norm refuses fp32 states with half-precision weights.
-    return inputs[0].to(norm.weight.dtype)  # type: ignore[arg-type]

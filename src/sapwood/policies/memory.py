@@ -4,10 +4,13 @@ On a GPU this is an estimate from the shapes of the weights. Measuring a trial p
 the policy, and every rank of a sharded one.
 """
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from sapwood.distributed.access import free_bytes, local
+from sapwood.models.adapters import low_rank_parts
 from sapwood.models.families.text import sizes_of
 from sapwood.models.families.vision import patches_per_token
 from sapwood.models.fused import is_fused_throughout
@@ -21,12 +24,15 @@ _CPU_TOKENS = 3072
 _PREFILL_TOKENS = 2048
 # On a GPU they gain nothing past the first. A frozen policy gets less: it does not know of the learning one beside it.
 _MOST_TOKENS, _MOST_FROZEN_TOKENS, FEWEST_TOKENS = 32768, 8192, 256
-_SHARE_OF_FREE, _FROZEN_SHARE_OF_FREE = 0.85, 0.125
+_SHARE_OF_FREE, _FROZEN_SHARE_OF_FREE = 0.9, 0.125
 # A chunk of logits, and the workspaces of cuBLAS and NCCL.
 _SCRATCH = 2 << 30
-# What a layer keeps for the backward pass, for each input and output of its matrices, by the size of the compute
-# dtype. The first are for transformers' own layers, and the second for those that the GPU's kernels take.
-_BYTES_KEPT, _FUSED_BYTES_KEPT = {2: 5, 4: 8}, {2: 3, 4: 8}
+# What a layer of transformers' keeps for the backward pass, for each input and output of its matrices, by the size of
+# the compute dtype.
+_BYTES_KEPT = {2: 5, 4: 8}
+# What a fused layer keeps is counted, with nothing to spare. One process takes smaller passes if memory then runs out,
+# but ranks cannot.
+_SHARDED_MARGIN = 1.5
 # A frozen matrix keeps no input, so under an adapter a layer keeps less.
 _ADAPTED_BYTES_KEPT = {2: 3, 4: 5}
 _FP32_BYTES = 4
@@ -104,7 +110,7 @@ def bytes_per_token(policy: Policy) -> int:
     kept = []
     for block in blocks:
         positions = patches_per_token(policy.model) if block in visual else 1
-        kept.append(positions * _bytes_kept(policy, block) * _matrix_sides(block, sizes.experts_per_token))
+        kept.append(positions * _bytes_kept(policy, block, sizes.experts_per_token))
 
     if not policy.trainable():
         total = max(kept)
@@ -115,8 +121,8 @@ def bytes_per_token(policy: Policy) -> int:
     if policy.layout == "rows" or (traits is not None and traits.recurrent):
         total *= 2  # recurrent layers and eager attention keep more than their matrices tell
     if policy.layout != "rows":
-        # Held keys and values, their fp32 gradients, and the copies that a pass keeps of its own.
-        total += cached_numbers_per_token(policy) * (2 * _itemsize(policy) + _FP32_BYTES)
+        # Held keys and values, and their fp32 gradients.
+        total += cached_numbers_per_token(policy) * (_itemsize(policy) + _FP32_BYTES)
     if traits is not None and traits.head.path != "fused":
         total += 4 * _FP32_BYTES * traits.head.vocabulary  # logits, the scored ones among them, and both gradients
     total += 8 * _FP32_BYTES * sizes.hidden_width  # the embeddings, the last norm and the head's input
@@ -128,11 +134,25 @@ def cached_numbers_per_token(policy: Policy) -> int:
     return 2 * sizes_of(policy.model).key_width * len(policy.blocks(vision=False))
 
 
-def _bytes_kept(policy: Policy, block: nn.Module) -> int:
-    if policy.has_adapter and all("lora_" in name for name, x in block.named_parameters() if x.requires_grad):
-        return _ADAPTED_BYTES_KEPT[_itemsize(policy)]
-    is_fused = policy.traits is not None and policy.traits.fused and is_fused_throughout(block, policy.device)
-    return (_FUSED_BYTES_KEPT if is_fused else _BYTES_KEPT)[_itemsize(policy)]
+def _bytes_kept(policy: Policy, block: nn.Module, experts_per_token: int) -> int:
+    """For each token."""
+    if policy.traits is not None and policy.traits.fused and is_fused_throughout(block, policy.device):
+        return int(_fused_bytes_kept(policy, block) * (1 if policy.sharding is None else _SHARDED_MARGIN))
+    is_adapted = policy.has_adapter and all("lora_" in name for name, x in block.named_parameters() if x.requires_grad)
+    per_side = (_ADAPTED_BYTES_KEPT if is_adapted else _BYTES_KEPT)[_itemsize(policy)]
+    return per_side * _matrix_sides(block, experts_per_token)
+
+
+def _fused_bytes_kept(policy: Policy, block: Any) -> int:
+    attention, width = block.self_attn, block.mlp.gate_proj.in_features
+    queries, keys, values = (layer.out_features for layer in (attention.q_proj, attention.k_proj, attention.v_proj))
+    before_norms = queries + keys if hasattr(attention, "q_norm") else 0
+    ranks = sum(down.out_features for module in block.modules() for down, _, _ in low_rank_parts(module)[1])
+    products_read = 2 * width + attention.o_proj.in_features + ranks
+    others = before_norms + queries + keys + values + 2 * block.mlp.gate_proj.out_features
+    # The hidden states stay in the embeddings' dtype. Attention keeps an fp32 number for each head of 16 or more.
+    states = 2 * width * due_dtype(policy.model.get_input_embeddings().weight).itemsize
+    return states + _itemsize(policy) * (products_read + others) + queries // 4
 
 
 def _itemsize(policy: Policy) -> int:

@@ -12,13 +12,12 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sapwood.models.continuation import Continuation
 from sapwood.models.media import naming_row
 from sapwood.models.runner import Runner
 from sapwood.sampling.budget import Budget
-from sapwood.sampling.rows import Row
+from sapwood.sampling.rows import Row, Steps
 
 # Without gradients a pass keeps only keys and values, so it takes this many times a step's tokens.
 _PREFILL_FACTOR = 4
@@ -51,7 +50,7 @@ class CohortDecoder:
             group[start].siblings = group[start + 1 : start + most]
             self._waiting.append(group[start])
 
-    def step(self, runner: Runner) -> tuple[list[Row], Tensor]:
+    def step(self, runner: Runner) -> Steps:
         if runner.traits.cache == "none":
             _warn_of_no_cache(type(runner.model).__name__)
         self._admit(runner)
@@ -64,7 +63,7 @@ class CohortDecoder:
             else:
                 tokens = np.array([row.response[-1] for row in cohort.rows])
                 logits.append(cohort.continuation.advance(cohort.parents, tokens))
-        return [row for cohort in self._cohorts for row in cohort.rows], torch.cat(logits)
+        return Steps.one([row for cohort in self._cohorts for row in cohort.rows], torch.cat(logits))
 
     def routes(self, at: int) -> np.ndarray:
         places = [(cohort, row) for cohort in self._cohorts for row in range(len(cohort.rows))]

@@ -1,14 +1,15 @@
 """Continuous batching: rows join as others end, as far as the tokens that they really hold leave room."""
 
 from collections import deque
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
 from sapwood.errors import RowError
 from sapwood.kernels.pages import PAGE, Spans
+from sapwood.models.bursts import Burst, Bursts, can_replay
 from sapwood.models.inputs import Inputs, tree_inputs
 from sapwood.models.media import MediaReader, naming_row
 from sapwood.models.paged import PagedModel
@@ -18,13 +19,19 @@ from sapwood.rollouts import Rollouts
 from sapwood.rollouts.digests import media_digest
 from sapwood.rollouts.media import media_contents
 from sapwood.sampling.budget import Budget
-from sapwood.sampling.prefix_cache import Lease, Match, PrefixCache
-from sapwood.sampling.rows import Row
+from sapwood.sampling.prefix_cache import Lease, Match, PrefixCache, pages_for
+from sapwood.sampling.rows import Row, Steps
 from sapwood.sampling.snapshots import Snapshot, StateCache
 
 # A prompt waits a step for another that is about to compute at least so many of its next tokens.
 _WORTH_WAITING = 8
 _FEWEST_PAGES = 64
+# A longer burst spares the host work, but keeps rows that have ended running, and new ones waiting.
+_SHORTEST_BURST, _LONGEST_BURST = 8, 32
+# A capture takes as long as a few plain steps do.
+_STEPS_WORTH_A_CAPTURE = 4
+# A store that grows must be captured again, so under graphs it grows by up to this factor, and not by 2.
+_GROWTH_UNDER_GRAPHS = 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,17 @@ class ContinuousDecoder:
         self._waiting: deque[tuple[Row, _Media]] = deque()
         self._running: list[_Running] = []  # the oldest first
         self._ready: list[_Running] = []  # those whose logits the last step gave
+        self._may_burst = False
+        self._bursts: Bursts | None = None
+
+    @contextmanager
+    def running(self, runner: Runner) -> Iterator[None]:
+        """Graphs last no longer than the runner whose tensors they read."""
+        self._may_burst = self.model.is_untouched and can_replay(runner.model, runner.device)
+        try:
+            yield
+        finally:
+            self._bursts = None
 
     @property
     def has_work(self) -> bool:
@@ -77,9 +95,54 @@ class ContinuousDecoder:
             media = _Media(media_digest(media_contents(row.media)), int(next_position) - len(row.prompt))
         self._waiting.append((row, media))
 
-    def step(self, runner: Runner) -> tuple[list[Row], Tensor]:
+    def step(self, runner: Runner) -> Steps:
         self._make_room_for_next_tokens()
         self._admit()
+        steps = self._burst() or self._plain_step(runner)
+        if self._may_burst and self._bursts is None:
+            self._bursts = Bursts(self.model, runner)
+        return steps
+
+    def _burst(self) -> Steps | None:
+        """None unless every running row is past its prompt, and has one token to compute."""
+        if self._bursts is None or self._bursts.has_failed:
+            return None
+        if not all(one.to_compute == 1 and one.row.response for one in self._running):
+            return None
+        to_go = max(one.row.to_go for one in self._running)
+        if to_go < _STEPS_WORTH_A_CAPTURE and not self._bursts.has_graph:
+            return None
+        longest = max(len(one.row.response) for one in self._running)
+        count = self._lease_ahead(min(to_go, _LONGEST_BURST, max(_SHORTEST_BURST, longest)))
+        self._prepare_store()
+        chosen = sorted(self._running, key=lambda one: one.lease.numbers.tobytes())
+        numbers = [(one.row.response[-1], one.lease.computed, one.media.shift, one.row.to_go) for one in chosen]
+        ids, places, shifts, steps_left = np.array(numbers).T
+        positions, pages = places + shifts, [one.lease.numbers for one in chosen]
+        burst = Burst(count, ids, places, positions, positions + steps_left - 1, pages)
+        if self.states is not None:
+            slots = [*(one.slot for one in chosen), self.states.spare_slot()]
+            self.states.settle()
+            burst = replace(burst, states=self.states.store, slots=slots)
+        if (logits := self._bursts.start(burst)) is None:
+            return None
+        for one in chosen:
+            one.lease.computed += count
+        self._ready = chosen
+        return Steps([one.row for one in chosen], logits, count)
+
+    def _lease_ahead(self, count: int) -> int:
+        """Gives each running row pages for `count` steps, or for fewer if memory is short, and returns how many."""
+        while count > 1:
+            lacking = [pages_for(one.lease.computed + count) - len(one.lease.pages) for one in self._running]
+            if sum(max(0, pages) for pages in lacking) <= max(0, self._cache.available):
+                break
+            count //= 2
+        for one in self._running:
+            self._cache.extend(one.lease, one.lease.computed + count)
+        return count
+
+    def _plain_step(self, runner: Runner) -> Steps:
         chosen, sizes = self._choose_spans()
         self._prepare_store()
         lengths = [one.lease.computed + size for one, size in zip(chosen, sizes, strict=True)]
@@ -98,11 +161,11 @@ class ContinuousDecoder:
                 self._publish(one)
                 self._take_snapshot(one)
         self._ready = [one for one in chosen if not one.to_compute]
-        return [one.row for one in self._ready], logits[: len(self._ready)]
+        return Steps.one([one.row for one in self._ready], logits[: len(self._ready)])
 
     def routes(self, at: int) -> np.ndarray:
-        lease = self._ready[at].lease
-        return self.model.store.routes(lease.numbers, lease.computed)
+        one = self._ready[at]
+        return self.model.store.routes(one.lease.numbers, one.row.length - 1)
 
     def advance(self, successors: list[list[Row]]) -> None:
         joining = []
@@ -186,9 +249,18 @@ class ContinuousDecoder:
         if cache.made > store.capacity:
             if store.bytes_per_page:  # the budget's figure is an estimate from the configuration
                 cache.limit = self._budget.cache_bytes // store.bytes_per_page
-            store.grow(max(cache.made, min(cache.limit, max(_FEWEST_PAGES, 2 * cache.made))))
+            wanted = max(_FEWEST_PAGES, 2 * cache.made)
+            if self._may_burst:
+                wanted = max(wanted, min(_GROWTH_UNDER_GRAPHS * cache.made, cache.made + self._pages_to_come()))
+            store.grow(max(cache.made, min(cache.limit, wanted)))
         if copies := cache.take_copies():
             store.copy(copies)
+
+    def _pages_to_come(self) -> int:
+        """If every row runs to its limit."""
+        rows = [*(one.row for one in self._running), *(row for row, _ in self._waiting)]
+        responses = sum((1 + len(row.siblings)) * (pages_for(row.to_go + _LONGEST_BURST) + 1) for row in rows)
+        return responses + sum(pages_for(row.length) for row, _ in self._waiting)
 
     def _publish(self, one: _Running) -> None:
         self._cache.publish(one.lease, one.row.tokens(one.lease.published * PAGE, one.lease.computed))
@@ -201,10 +273,13 @@ class ContinuousDecoder:
             self.states.keep(one.slot, lease.last_published, tail, lease.computed, awaited)
 
     def _release(self, one: _Running) -> None:
+        ran_on = one.lease.computed >= one.row.length  # in a burst, so that its states are those of other tokens
+        one.lease.computed = min(one.lease.computed, one.row.length - 1)
         self._publish(one)
         if self.states is not None:
             self.states.release(one.slot)
-        self._take_snapshot(one)  # it gets the slot that has just come free
+        if not ran_on:
+            self._take_snapshot(one)  # it gets the slot that has just come free
         self._cache.release(one.lease)
         self._running.remove(one)
 

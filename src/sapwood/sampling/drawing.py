@@ -13,29 +13,36 @@ from sapwood.sampling.requests import Distribution
 
 @dataclass(frozen=True)
 class Drawn:
-    tokens: np.ndarray  # [T]
-    log_probs: np.ndarray  # [T] NaN where the logits are not finite
-    kept_ids: list[np.ndarray] | None = None  # [T] the ids that could have been drawn, if the distribution is truncated
+    """On the device."""
+
+    tokens: Tensor  # [T]
+    log_probs: Tensor  # [T] NaN where the logits are not finite
+    #: [T, most kept] the ids that could have been drawn, and -1 for the rest, if the distribution is truncated.
+    kept_ids: Tensor | None = None
 
 
 def draw(logits: Tensor, distribution: Distribution, counts: np.ndarray, chances: np.ndarray) -> Drawn:
-    """`counts[r]` tokens from row r, each by its number in [0, 1) among the `chances`. It waits for the device once."""
-    rows = np.repeat(np.arange(len(counts)), counts)
+    """`counts[r]` tokens from row r, each by its number in [0, 1) among the `chances`. It does not wait for them."""
+    if distribution.temperature > 0 and not distribution.is_truncated:
+        return Drawn(*DRAW(logits, distribution.temperature, counts, chances))
+    rows = upload(np.repeat(np.arange(len(counts)), counts), logits.device)
     if distribution.temperature == 0:
         top, tokens = logits.max(-1)
-        certain = top.double() - top.double()  # a log-prob of 0, unless the logits are not finite
-        tokens_and_log_probs = _to_host(tokens[:, None], certain[:, None])[rows]
-    elif not distribution.is_truncated:
-        tokens, log_probs = DRAW(logits, distribution.temperature, counts, chances)
-        tokens_and_log_probs = _to_host(tokens[:, None], log_probs[:, None])
-    else:
-        kept_logits, ids = _truncated(logits, distribution)
-        places, log_probs = DRAW(kept_logits, distribution.temperature, counts, chances)
-        kept = ids.where(kept_logits > -torch.inf, -1)[upload(rows, logits.device)]
-        fetched = _to_host(kept.gather(1, places[:, None]), log_probs[:, None], kept)
-        kept_ids = [row[row >= 0].astype(np.int32) for row in fetched[:, 2:]]
-        return Drawn(fetched[:, 0].astype(np.int64), fetched[:, 1], kept_ids)
-    return Drawn(tokens_and_log_probs[:, 0].astype(np.int64), tokens_and_log_probs[:, 1])
+        return Drawn(tokens[rows], (top - top)[rows])  # a log-prob of 0, unless the logits are not finite
+    kept_logits, ids = _truncated(logits, distribution)
+    places, log_probs = DRAW(kept_logits, distribution.temperature, counts, chances)
+    ids = ids[rows]
+    return Drawn(ids.gather(1, places[:, None])[:, 0], log_probs, ids.where(kept_logits[rows] > -torch.inf, -1))
+
+
+def fetch(steps: list[Drawn]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """[T, steps] tokens and log-probs, and [T, steps, most kept or 0] ids. It waits for the device once."""
+    columns = [torch.stack([step.tokens for step in steps], 1), torch.stack([step.log_probs for step in steps], 1)]
+    kept = [step.kept_ids for step in steps if step.kept_ids is not None]
+    # Side by side in one transfer. float64 holds any token's id.
+    table = torch.cat([x.double() for x in (*columns, *kept)], 1).cpu().numpy()
+    tokens, log_probs, kept_ids = np.split(table, [len(steps), 2 * len(steps)], 1)
+    return tokens.astype(np.int64), log_probs, kept_ids.astype(np.int32).reshape(len(table), len(steps), -1)
 
 
 def _truncated(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
@@ -51,8 +58,3 @@ def _truncated(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tens
     probabilities = ((largest - top) / temperature).exp_().double() / total
     mass_before = probabilities.cumsum(-1) - probabilities
     return largest.masked_fill(mass_before >= distribution.top_p, -torch.inf), ids
-
-
-def _to_host(*columns: Tensor) -> np.ndarray:
-    """Side by side in one transfer. float64 holds any token's id."""
-    return torch.cat([column.double() for column in columns], 1).cpu().numpy()

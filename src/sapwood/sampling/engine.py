@@ -1,8 +1,9 @@
 """The built-in sampler's loop: compute the next logits of all rows, draw their tokens, and end those that stop."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,9 @@ from sapwood.rollouts.ids import uniform
 from sapwood.sampling.budget import Budget
 from sapwood.sampling.cohorts import CohortDecoder
 from sapwood.sampling.continuous import ContinuousDecoder
-from sapwood.sampling.drawing import draw
+from sapwood.sampling.drawing import Drawn, draw, fetch
 from sapwood.sampling.requests import Distribution, Request
-from sapwood.sampling.rows import Decoder, Job, Row
+from sapwood.sampling.rows import Decoder, Job, Row, Steps
 from sapwood.sampling.snapshots import StateCache
 
 _NOT_FINITE = "The model's logits are not finite, so there is nothing to sample from. Check its weights."
@@ -66,7 +67,8 @@ class Engine:
         with torch.no_grad(), policy.running() as swaps:
             if self._continuous is not None:
                 self._continuous.model.set_up(swaps)
-            yield
+            with nullcontext() if self._continuous is None else self._continuous.running(policy.runner):
+                yield
 
     def add(self, policy: Policy, job: Job) -> None:
         request = job.request
@@ -87,22 +89,18 @@ class Engine:
                     self._recording.update(group)
 
     def step(self, policy: Policy) -> None:
-        """One more token for each row that is running."""
+        """One more token for each row that is running, or a burst of several."""
         for decoder in self._busy_decoders():
             policy.runner.watch = Watch(["experts"] if self._recording else [])
             with policy.autocast():
-                rows, logits = decoder.step(policy.runner)
-            groups = [[row, *row.siblings] for row in rows]
-            by_distribution: dict[Distribution, list[int]] = defaultdict(list)
-            for at, row in enumerate(rows):
+                steps = decoder.step(policy.runner)
+            groups = [[row, *row.siblings] for row in steps.rows]
+            for row in steps.rows:
                 row.siblings = []
-                by_distribution[row.job.request.distribution].append(at)
-            for distribution, places in by_distribution.items():
-                own_logits = logits if len(places) == len(rows) else logits[policy.send(np.array(places))]
-                _extend([groups[at] for at in places], own_logits, distribution)
+            _extend(groups, steps, policy)
             successors = []
             for at, group in enumerate(groups):
-                successors.append([row for row in group if not _ended(row, partial(decoder.routes, at))])
+                successors.append([row for row in group if not _ended(row, steps.count, partial(decoder.routes, at))])
                 self._recording -= set(group).difference(successors[-1])
             decoder.advance(successors)
 
@@ -111,31 +109,65 @@ class Engine:
         return [decoder for decoder in decoders if decoder is not None and decoder.has_work]
 
 
-def _extend(groups: list[list[Row]], logits: Tensor, distribution: Distribution) -> None:
-    """Gives each row of each group a token from that group's logits."""
-    rows = [row for group in groups for row in group]
-    # A draw depends on the seed, the row and the place in it, and on nothing else.
-    keys = np.array([row.job.request.random_keys[row.number] for row in rows])
-    chances = uniform(*keys.T, np.array([len(row.response) for row in rows]))
-    drawn = draw(logits, distribution, np.array([len(group) for group in groups]), chances)
-    for row, token, log_prob in zip(rows, drawn.tokens.tolist(), drawn.log_probs.tolist(), strict=True):
-        row.response.append(token)
-        row.log_probs.append(log_prob)
-    for row, kept_ids in zip(rows, drawn.kept_ids or (), strict=False):
-        row.kept_ids.append(kept_ids)
-    for at in np.flatnonzero(np.isnan(drawn.log_probs)):
-        rows[at].job.fail(ValueError(_NOT_FINITE))
+def _extend(groups: list[list[Row]], steps: Steps, policy: Policy) -> None:
+    """Gives each row of each group a token from each step's logits for that group."""
+    by_distribution: dict[Distribution, list[int]] = defaultdict(list)
+    for at, group in enumerate(groups):
+        by_distribution[group[0].job.request.distribution].append(at)
+    draws = [_Draws([groups[at] for at in own], steps.count) for own in by_distribution.values()]
+    if len(draws) == 1:
+        tokens = None
+        for _ in range(steps.count):
+            tokens = draws[0].next(steps.logits(tokens))
+    elif draws:
+        places = [policy.send(np.array(own)) for own in by_distribution.values()]
+        tokens, order = None, torch.cat(places).argsort()
+        for _ in range(steps.count):
+            logits = steps.logits(tokens)
+            tokens = torch.cat([part.next(logits[own]) for part, own in zip(draws, places, strict=True)])[order]
+    for part in draws:
+        part.hand_over()
 
 
-def _ended(row: Row, routes: Callable[[], np.ndarray]) -> bool:
-    """If it has, its job gets it."""
-    request = row.job.request
+class _Draws:
+    """The next `count` tokens of groups of rows that have one distribution."""
+
+    def __init__(self, groups: list[list[Row]], count: int) -> None:
+        self._rows = [row for group in groups for row in group]
+        self._sizes = np.array([len(group) for group in groups])
+        # A draw depends on the seed, the row and the place in it, and on nothing else.
+        keys = np.array([row.job.request.random_keys[row.number] for row in self._rows])
+        self._chances = uniform(*keys.T, np.arange(count)[:, None] + [len(row.response) for row in self._rows])
+        self._drawn: list[Drawn] = []
+
+    def next(self, logits: Tensor) -> Tensor:
+        distribution = self._rows[0].job.request.distribution
+        self._drawn.append(draw(logits, distribution, self._sizes, self._chances[len(self._drawn)]))
+        return self._drawn[-1].tokens
+
+    def hand_over(self) -> None:
+        tokens, log_probs, kept_ids = fetch(self._drawn)
+        for row, own_tokens, own_log_probs in zip(self._rows, tokens.tolist(), log_probs.tolist(), strict=True):
+            row.response += own_tokens
+            row.log_probs += own_log_probs
+        for row, own in zip(self._rows, kept_ids if kept_ids.size else (), strict=False):
+            row.kept_ids += [ids[ids >= 0] for ids in own]
+
+
+def _ended(row: Row, count: int, routes: Callable[[], np.ndarray]) -> bool:
+    """Whether it ends with one of its `count` new tokens. If so, it is cut there, and its job gets it."""
+    request, before = row.job.request, len(row.response) - count
+    row.cut(request.max_new_tokens)
+    end = request.stops.end_among_last(row.response, len(row.response) - before)
+    if end is not None:
+        row.cut(end)
+    if math.isnan(sum(row.log_probs[before:])):
+        row.job.fail(ValueError(_NOT_FINITE))
     if row.job.future.done():  # it was cancelled, or has failed
         return True
-    stops = request.stops.ends(row.response)
-    if not stops and len(row.response) < request.max_new_tokens:
+    if end is None and row.to_go:
         return False
-    columns = {"response": row.response, "rollout_log_probs": row.log_probs, "truncated": not stops}
+    columns = {"response": row.response, "rollout_log_probs": row.log_probs, "truncated": end is None}
     if request.records_routes:
         columns["routed_experts"] = routes()
     row.job.answer(row.number, columns | ({"sampling_mask": row.kept_ids} if row.kept_ids else {}))
@@ -148,10 +180,10 @@ def _own_responses(policy: Policy, request: Request) -> list[dict[str, Any]]:
 
     def draw_tokens(logits: Tensor, numbers: np.ndarray, places: Any) -> tuple[np.ndarray, np.ndarray]:
         chances = uniform(*request.random_keys[numbers].T, places)
-        drawn = draw(logits, request.distribution, np.ones(len(logits), np.int64), chances)
-        if np.isnan(drawn.log_probs).any():
+        tokens, log_probs, _ = fetch([draw(logits, request.distribution, np.ones(len(logits), np.int64), chances)])
+        if np.isnan(log_probs).any():
             raise ValueError(_NOT_FINITE)
-        return drawn.tokens, drawn.log_probs
+        return tokens[:, 0], log_probs[:, 0]
 
     prompts, n, length = request.prompts, request.n, request.max_new_tokens
     return policy.sample_responses(prompts, n=n, max_new_tokens=length, draw=draw_tokens)

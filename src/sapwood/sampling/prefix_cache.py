@@ -116,6 +116,8 @@ class PrefixCache:
 
     def extend(self, lease: Lease, length: int) -> None:
         """Past the limit if need be: the caller decides."""
+        if length <= len(lease.pages) * PAGE:
+            return
         added = [Page(self._take_number(), users=1) for _ in range(pages_for(length) - len(lease.pages))]
         lease.pages += added
         lease.numbers = np.append(lease.numbers, np.array([page.number for page in added], np.int64))

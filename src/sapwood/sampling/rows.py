@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -68,10 +68,33 @@ class Row:
     def length(self) -> int:
         return len(self.prompt) + len(self.response)
 
+    @property
+    def to_go(self) -> int:
+        """The tokens that it may still draw."""
+        return self.job.request.max_new_tokens - len(self.response)
+
+    def cut(self, length: int) -> None:
+        """Drops what it drew beyond this length of its response."""
+        del self.response[length:], self.log_probs[length:], self.kept_ids[length:]
+
     def tokens(self, start: int, stop: int) -> list[int]:
         """Of the prompt followed by the response."""
         edge = len(self.prompt)
         return self.prompt[start:stop] + self.response[max(0, start - edge) : max(0, stop - edge)]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One step of some rows, possibly none, or a burst of several. A row that ends in a burst runs on to no effect."""
+
+    rows: list[Row]
+    #: Gives each step's [rows, V] logits in turn, from the [rows] tokens drawn in the step before, if any.
+    logits: Callable[[Tensor | None], Tensor]
+    count: int = 1
+
+    @classmethod
+    def one(cls, rows: list[Row], logits: Tensor) -> Steps:
+        return cls(rows, lambda _: logits)
 
 
 class Decoder(Protocol):
@@ -83,11 +106,11 @@ class Decoder(Protocol):
     def add(self, row: Row) -> None:
         """The row starts when there is room."""
 
-    def step(self, runner: Runner) -> tuple[list[Row], Tensor]:
-        """Some rows, possibly none, and the [rows, V] logits that follow them. The caller enters autocast."""
+    def step(self, runner: Runner) -> Steps:
+        """The caller enters autocast."""
 
     def routes(self, at: int) -> np.ndarray:
         """[tokens, layers, k] the experts of all that was computed for row `at` of the last step, if it asked."""
 
     def advance(self, successors: list[list[Row]]) -> None:
-        """For each row of the last step, those of it and its siblings that go on. Each has one more token."""
+        """For each row of the last step, those of it and its siblings that go on. Each has its new tokens."""

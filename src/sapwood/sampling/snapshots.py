@@ -34,6 +34,7 @@ class StateCache:
     def __init__(self, limit: int, device: torch.device) -> None:
         self.store, self._limit = StateStore(device), limit
         self._made = 0
+        self._spare: int | None = None
         self._free: list[int] = []
         self._by_page: dict[Page | None, dict[Tokens, Snapshot]] = {}
         self._snapshots: OrderedDict[Snapshot, None] = OrderedDict()  # the longest unused first
@@ -71,8 +72,19 @@ class StateCache:
     def release(self, slot: int) -> None:
         self._free.append(slot)
 
+    def spare_slot(self) -> int:
+        """One that no row has, for the padding of a burst."""
+        if self._spare is None:
+            self._spare = self._filled_from(None)
+        return self._spare
+
     def recurrence(self, sizes: list[int], slots: list[int]) -> SpanRecurrence:
         """For a step over spans of these rows."""
+        self.settle()
+        return SpanRecurrence(self.store, np.array(sizes), np.array(slots))
+
+    def settle(self) -> None:
+        """Puts into each slot what it is to hold."""
         if self._made > self.store.capacity:
             self.store.grow(max(self._made, min(self._limit, max(_FEWEST_SLOTS, 2 * self._made))))
         sources, self._sources = self._sources, {}
@@ -81,7 +93,6 @@ class StateCache:
             self.store.copy(copies)
         if fresh := [target for target, source in sources.items() if source is None]:
             self.store.clear(fresh)
-        return SpanRecurrence(self.store, np.array(sizes), np.array(slots))
 
     def _filled_from(self, source: int | None) -> int:
         if source is not None:

@@ -45,6 +45,14 @@ class Stops:
         # The last few tokens alone may start with half a character, which reads as another.
         return self._holds_string(response)
 
+    def end_among_last(self, response: Sequence[int], count: int) -> int | None:
+        """The length at which one of its last `count` tokens ends the response. It must not have ended before."""
+        may_hold_string = self.strings and self._holds_string(response[1 - count - self._lookback :])
+        if self.tokens.isdisjoint(response[-count:]) and not may_hold_string:
+            return None
+        lengths = range(len(response) - count + 1, len(response) + 1)
+        return next((length for length in lengths if self.ends(response[:length])), None)
+
     def end_of(self, response: Sequence[int]) -> int | None:
         """The length at which the response ends, if it does."""
         end = next((length for length, token in enumerate(response, 1) if token in self.tokens), None)

@@ -34,6 +34,10 @@ class Learners:
         #: Whether an optimiser failed in the middle of its step, so that some weights have moved and others not.
         self.is_torn = False
 
+    def set_max_tokens(self, max_tokens: int) -> None:
+        for learner in filter(None, (self.policy, self.critic)):
+            learner.max_tokens = max_tokens
+
     def update(self, batch: Rollouts, loss: Loss, steps_done: int) -> dict[str, float]:
         """A critic takes the terms that read its values, and the policy the others."""
         self.steps_ahead = 0

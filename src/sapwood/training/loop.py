@@ -29,6 +29,7 @@ from sapwood.training.optimizers import build_optimizer
 from sapwood.training.origin import origin_of
 from sapwood.training.resuming import (
     find_start,
+    resolved_max_tokens,
     settings_of,
     warn_of_other_examples,
     with_earlier_length,
@@ -62,6 +63,8 @@ def run(given: Config, out: Path | None, name: str, resume: bool, overwrite: boo
         for change in start.changes:
             display.say(f"Changed since the run began: {change}.")
         trainer = Trainer(config, task, algorithm, folder, display, start.checkpoint, began)
+        if max_tokens := resolved_max_tokens(config, earlier):
+            trainer.learners.set_max_tokens(max_tokens)
         task.warnings |= warn_of_other_examples(earlier, trainer.epoch_size)
         try:
             trainer.begin(settings, stack)

@@ -121,5 +121,11 @@ def with_resolved_settings(config: Config, earlier: EarlierRun) -> Config:
         return config
     resolved = earlier.record["resolved"]
     policy = config.policy.model_copy(update={name: resolved[name] for name in ("precision", "layout")})
-    update = config.update.model_copy(update={"max_tokens": config.update.max_tokens or resolved["max_tokens"]})
-    return config.model_copy(update={"policy": policy, "update": update, "eval": config.eval.as_begun(earlier.record)})
+    return config.model_copy(update={"policy": policy, "eval": config.eval.as_begun(earlier.record)})
+
+
+def resolved_max_tokens(config: Config, earlier: EarlierRun) -> int | None:
+    """What the run began with, unless it is set now. It stays out of `config`, so that a learner may still lower it."""
+    if config.update.max_tokens is not None or earlier.record is None or not earlier.checkpoints:
+        return None
+    return earlier.record["resolved"]["max_tokens"]

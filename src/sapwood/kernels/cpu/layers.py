@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu.buffers import empty
 from sapwood.kernels.cpu.library import call
+from sapwood.kernels.swiglu import SwiGLU
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounded: bool = False) -> Tensor:
@@ -16,21 +17,17 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounded: bool = False) -
     return _RMSNorm.apply(x.contiguous(), weight.float().contiguous().view(x.shape[-1]), float(epsilon), dtype)
 
 
-def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
-    """silu(gates) * ups, of matrices."""
-    return _SwiGLU.apply(gates.contiguous(), ups.contiguous())
-
-
-def swiglu_forward(gates: Tensor, ups: Tensor) -> Tensor:
+def _swiglu(gates: Tensor, ups: Tensor) -> Tensor:
     y = empty(gates, *gates.shape)
-    call("swiglu", gates.dtype, *gates.shape, gates, ups, y)
+    call("swiglu", gates.dtype, *gates.shape, gates.contiguous(), ups.contiguous(), y)
     return y
 
 
-def swiglu_backward_in_place(gates: Tensor, ups: Tensor, d_y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `gates` and `ups`, and the forward pass's result, written over the three arguments."""
+def _swiglu_backward(gates: Tensor, ups: Tensor, d_y: Tensor) -> None:
     call("swiglu_backward", gates.dtype, *d_y.shape, gates, ups, d_y)
-    return gates, ups, d_y
+
+
+swiglu = SwiGLU(_swiglu, _swiglu_backward)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -57,19 +54,6 @@ class _RMSNorm(torch.autograd.Function):
         inputs = len(factor), len(weight), x, weight, factor, d_y.contiguous()
         call(f"{ctx.kernel}_backward", d_y.dtype, *inputs, d_x, d_weight)
         return d_x, d_weight.sum(0), None, None
-
-
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gates: Tensor, ups: Tensor) -> Tensor:
-        ctx.save_for_backward(gates, ups)
-        return swiglu_forward(gates, ups)
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor]:
-        copies = (x.clone(memory_format=torch.contiguous_format) for x in (*ctx.saved_tensors, d_y))
-        d_gates, d_ups, _ = swiglu_backward_in_place(*copies)
-        return d_gates, d_ups
 
 
 class _Rotate(torch.autograd.Function):

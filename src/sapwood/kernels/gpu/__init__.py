@@ -25,6 +25,12 @@ def attention_tiles(device: torch.device, dtype: torch.dtype, width: int) -> Til
     return choose_tiles(_architecture(device), dtype.itemsize, width)
 
 
+def cudnn_attends_on(device: torch.device) -> bool:
+    """On Hopper and the larger Blackwell cards. Its queries' gradient adds up in an order that changes each time."""
+    is_allowed = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    return device.type == "cuda" and _architecture(device) // 10 in (9, 10) and is_allowed
+
+
 def _architecture(device: torch.device) -> int:
     """The compute capability, such as 90, of a device that the kernels are for, and otherwise 0."""
     if device.type != "cuda" or torch.version.hip:

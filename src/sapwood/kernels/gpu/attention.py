@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sapwood.kernels.gpu import attention_kernels as kernels
-from sapwood.kernels.gpu import schedule
+from sapwood.kernels.gpu import cudnn, schedule
 from sapwood.kernels.gpu.functions import dense
 from sapwood.kernels.gpu.tiles import Tile, Tiles
 from sapwood.kernels.portable.attention import AttentionSettings
@@ -21,6 +21,7 @@ from sapwood.plan import RangeMask
 
 _LOG2_E = math.log2(math.e)
 _ADDED_AT_ONCE = 1024
+_MERGED_AT_ONCE = 32  # queries; a run's length is a multiple of it
 
 
 def triton_attention(
@@ -32,6 +33,7 @@ def triton_attention(
     *,
     dtype: torch.dtype,  # of the products' factors; their sums and the softmax are fp32
     tiles: Tiles,
+    shortest_run: int | None = None,  # from this length on, a run goes to cuDNN, which takes no window or soft cap
 ) -> Tensor:
     # The kernels check no bounds on whole tiles, so a mask that is not these tensors' would read past their ends.
     sizes = len(mask.end) - mask.first_query, len(mask.end), len(mask.end)
@@ -42,13 +44,15 @@ def triton_attention(
         )
     inputs = (dense(x, dtype) for x in (query, key, value))
     sinks = None if settings.sinks is None else dense(settings.sinks, torch.float32)
-    call = _Call(mask, settings.scale, settings.window, settings.soft_cap, tiles, query.device)
+    runs, rest = ([], mask) if shortest_run is None else cudnn.split(mask, shortest_run)
+    call = _Call(rest, runs, settings.scale, settings.window, settings.soft_cap, tiles, query.device)
     return _Attention.apply(*inputs, sinks, call).to(value.dtype)
 
 
 @dataclass(frozen=True)
 class _Call:
     mask: RangeMask
+    runs: list[tuple[slice, slice]]
     scale: float
     window: int | None
     soft_cap: float | None
@@ -107,6 +111,16 @@ def _add_parts(total: Tensor, parts: Tensor, shared: Tensor, tile: Tile) -> None
     kernels.add_parts[grid](total, parts, shared, len(total), row, tile.keys, _ADDED_AT_ONCE, enable_fp_fusion=True)
 
 
+def _merge_runs(output: Tensor, log_totals: Tensor, query: Tensor, key: Tensor, value: Tensor, call: _Call) -> None:
+    _, heads, width = output.shape
+    for queries, keys in call.runs:
+        own, own_logs = cudnn.forward(query[queries], key[keys], value[keys], call.scale)
+        places = queries.start, len(own), len(query)
+        sizes = heads, width, triton.next_power_of_2(width), _MERGED_AT_ONCE
+        grid = (len(own) // _MERGED_AT_ONCE * heads,)
+        kernels.merge_run[grid](output, log_totals, dense(own), dense(own_logs), *places, *sizes)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
@@ -117,6 +131,7 @@ class _Attention(torch.autograd.Function):
         with torch.cuda.device_of(query):
             plan = call.by_queries(tile)
             call.launch(kernels.forward, tile, heads, plan, (query, key, value), output, log_totals, sinks)
+            _merge_runs(output, log_totals, query, key, value, call)
         ctx.save_for_backward(query, key, value, sinks, output, log_totals)
         ctx.call = call
         return output
@@ -147,6 +162,11 @@ class _Attention(torch.autograd.Function):
             if slots:
                 _add_parts(d_key, parts[0], shared, tile)
                 _add_parts(d_value, parts[1], shared, tile)
+        for queries, keys in call.runs:
+            run = d_output[queries], query[queries], key[keys], value[keys], output[queries]
+            run_gradients = cudnn.backward(*run, log_totals[:, queries] / _LOG2_E, scale)
+            for total, part in zip((d_query[queries], d_key[keys], d_value[keys]), run_gradients, strict=True):
+                total.add_(part)
         d_sinks = None
         if ctx.needs_input_grad[3]:
             on_sinks = (sinks[:, None] * _LOG2_E - log_totals[:, : len(query)]).exp2()

@@ -145,7 +145,7 @@ def forward(
                 v = _load(value, other, head // (H // K), n_keys, BK, K, DV, PDV, False)
             out = _add_product(out * kept[:, None], weights, v)
             top = new_top
-    total = tl.where(queries < n_queries, total, 1.0)
+    total = tl.where(total == 0, 1.0, total)  # past the last query, and where cuDNN has all of a query's keys
     _store(output, block, head, n_queries - block * BQ, out * (1 / total)[:, None], H, DV)
     tl.store(_of_head(log_totals, head, n_queries) + queries, top + tl.log2(total), queries < n_queries)
 
@@ -230,6 +230,28 @@ def backward_keys(
     else:
         _store(key_parts, slot, key_head, BK, d_k * scale, K, D)
         _store(value_parts, slot, key_head, BK, d_v, K, DV)
+
+
+@triton.jit(do_not_specialize=["first", "length", "n_queries"])
+def merge_run(
+    output: tl.tensor, log_totals: tl.tensor, run_output: tl.tensor, run_logs: tl.tensor,
+    first: tl.tensor, length: tl.tensor, n_queries: tl.tensor,
+    H: tl.constexpr, DV: tl.constexpr, PDV: tl.constexpr, BQ: tl.constexpr,
+) -> None:  # fmt: skip
+    """Takes in what `length` queries, from the `first` on, got from other keys. `run_logs` are natural logarithms."""
+    block, head = tl.program_id(0) // H, tl.program_id(0) % H
+    queries = block * BQ + tl.arange(0, BQ)
+    places = _of_head(log_totals, head, n_queries) + first + queries
+    ours, theirs = tl.load(places), tl.load(run_logs + head * length + queries) * LOG2_E
+    top = tl.maximum(ours, theirs)
+    our_weight, their_weight = tl.exp2(ours - top), tl.exp2(theirs - top)
+    total = our_weight + their_weight
+    output += first.to(tl.int64) * (H * DV)
+    merged = _load(output, block, head, length, BQ, H, DV, PDV, False) * (our_weight / total)[:, None]
+    merged += _load(run_output, block, head, length, BQ, H, DV, PDV, False) * (their_weight / total)[:, None]
+    tl.debug_barrier()  # several threads read each of the numbers that are now written over
+    _store(output, block, head, BQ, merged, H, DV)
+    tl.store(places, top + tl.log2(total))
 
 
 @triton.jit(do_not_specialize=["n_keys"])

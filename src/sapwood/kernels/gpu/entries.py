@@ -5,19 +5,22 @@ inside their loaders, because importing them imports Triton.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sapwood.kernels import gpu
 from sapwood.kernels.dispatch import Function, Kernel, Variant
-from sapwood.kernels.gpu import products
+from sapwood.kernels.fixed_rows import FixedRows
+from sapwood.kernels.gpu import cudnn, products
 from sapwood.kernels.pages import Pages, Spans
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.softmax import Shaping
 from sapwood.plan import RangeMask
 
 _WIDEST_PAGED_HEAD = 256
+_CUDNN_WIDTHS = 64, 128, 256
 _WIDEST_NORM = 16384  # a row is held in registers
 
 
@@ -40,15 +43,31 @@ def _load_attention(
     shapes: tuple[torch.Size, ...],
     options: tuple[bool, ...],
     unshared: int | None = None,
+    shortest_run: int | None = None,
 ) -> Function:
     from sapwood.kernels.gpu.attention import triton_attention
 
     tiles = gpu.attention_tiles(device, dtype, max(width for _, width in shapes))
     assert tiles is not None
-    return partial(triton_attention, dtype=dtype, tiles=tiles._replace(unshared=unshared or tiles.unshared))
+    tiles = tiles._replace(unshared=unshared or tiles.unshared)
+    return partial(triton_attention, dtype=dtype, tiles=tiles, shortest_run=shortest_run)
 
 
-def _paged_attention(query: Tensor, pages: Pages, spans: Spans, settings: AttentionSettings) -> Variant | None:
+def _long_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: RangeMask, settings: AttentionSettings
+) -> Variant | None:
+    if len(query) < cudnn.SHORTEST_RUN or settings.window is not None or settings.soft_cap is not None:
+        return None
+    if key.shape != value.shape or key.shape[2] not in _CUDNN_WIDTHS or not gpu.cudnn_attends_on(query.device):
+        return None
+    variant = _attention(query, key, value, mask, settings)
+    is_half = variant is not None and variant[0] != torch.float32
+    return variant if is_half and cudnn.split(mask, cudnn.SHORTEST_RUN).runs else None
+
+
+def _paged_attention(
+    query: Tensor, pages: Pages, spans: Spans | FixedRows, settings: AttentionSettings
+) -> Variant | None:
     (_, key_heads, width, _), value_width = pages.keys.shape, pages.values.shape[-1]
     if not gpu.takes(query, *pages) or max(width, value_width) > _WIDEST_PAGED_HEAD:
         return None
@@ -59,6 +78,26 @@ def _load_paged_attention(*_: object) -> Function:
     from sapwood.kernels.gpu.paged import triton_paged_attention
 
     return triton_paged_attention
+
+
+def _decode_attention(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Variant | None:
+    return _paged_attention(query, *others)
+
+
+def _load_decode_attention(*_: object) -> Function:
+    from sapwood.kernels.gpu.paged import triton_decode_attention
+
+    return triton_decode_attention
+
+
+def _draw(logits: Tensor, *others: object) -> Variant | None:
+    return (logits.dtype, logits.shape[1]) if gpu.takes(logits) else None
+
+
+def _load_draw(*_: object) -> Function:
+    from sapwood.kernels.gpu.draw import triton_draw
+
+    return triton_draw
 
 
 def _softmax(raw: Tensor, shaping: Shaping, *targets: object) -> Variant | None:
@@ -114,7 +153,14 @@ def _load_rotate(*_: object) -> Function:
 
 # With so low a limit, even the check's few tiles are shared out among programs.
 ATTENTION = Kernel(_attention, _load_attention, load_for_check=partial(_load_attention, unshared=2))
+LONG_ATTENTION = Kernel(
+    _long_attention,
+    partial(_load_attention, shortest_run=cudnn.SHORTEST_RUN),
+    load_for_check=partial(_load_attention, shortest_run=128),
+)
 PAGED_ATTENTION = Kernel(_paged_attention, _load_paged_attention)
+DECODE_ATTENTION = Kernel(_decode_attention, _load_decode_attention)
+DRAW = Kernel(_draw, _load_draw)
 SOFTMAX = Kernel(_softmax, _load_softmax)
 ADD_PRODUCT = Kernel(_add_product, lambda *_: products.add_product)
 RMS_NORM = Kernel(_rms_norm, _load_rms_norm)

@@ -20,5 +20,6 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Contiguous and aligned, so that every call runs the very binary that was checked."""
-    x = x.to(dtype or x.dtype, memory_format=torch.contiguous_format).contiguous()
+    if dtype not in (None, x.dtype) or not x.is_contiguous():
+        return x.to(dtype or x.dtype, memory_format=torch.contiguous_format).contiguous()
     return x.clone() if x.storage_offset() * x.itemsize % 16 else x

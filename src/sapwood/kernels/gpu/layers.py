@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sapwood.kernels.gpu.functions import dense
+from sapwood.kernels.swiglu import SwiGLU
 
 _TILE = 4096  # elements, in as many whole rows as fit
 _NORM_PROGRAMS = 1024  # in the backward pass, each adds up the weight's gradient over its rows
@@ -19,12 +20,7 @@ _NORM_PROGRAMS = 1024  # in the backward pass, each adds up the weight's gradien
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
     """Over the last dimension. The result has this `dtype`."""
-    return _RMSNorm.apply(dense(x), dense(weight), float(epsilon), dtype)
-
-
-def swiglu(gates: Tensor, ups: Tensor) -> Tensor:
-    """silu(gates) * ups."""
-    return _SwiGLU.apply(dense(gates), dense(ups))
+    return _RMSNorm.apply(x, dense(weight), float(epsilon), dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -41,6 +37,13 @@ def _tile(block: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.c
 
 
 @triton.jit
+def _row_starts(rows: tl.tensor, run: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Rows lie together in runs, which are `stride` apart."""
+    rows = rows.to(tl.int32)  # a 64-bit division would take longer than the row's loads
+    return (rows // run).to(tl.int64) * stride + rows % run * WIDTH
+
+
+@triton.jit
 def _read(places: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(places, inside, 0.0).to(tl.float32)
 
@@ -50,13 +53,13 @@ def _norm_factor(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.te
     return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + epsilon)[:, None]
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=["run", "n_rows"])
 def _norm(
-    y: tl.tensor, x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor,
+    y: tl.tensor, x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, run: tl.tensor, stride: tl.tensor,
     n_rows: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = _tile(tl.program_id(0), n_rows, WIDTH, PADDED, ROWS)
-    tile = _read(x + rows * WIDTH + columns, inside)
+    tile = _read(x + _row_starts(rows, run, stride, WIDTH) + columns, inside)
     tile *= _norm_factor(tile, epsilon, WIDTH)
     tl.store(y + rows * WIDTH + columns, tile * _read(weight + columns, columns < WIDTH), inside)
 
@@ -82,30 +85,31 @@ def _norm_backward(
 
 @triton.jit
 def _swiglu(
-    y: tl.tensor, d_gates: tl.tensor, d_ups: tl.tensor, gates: tl.tensor, ups: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    y: tl.tensor, gates: tl.tensor, ups: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor,
+    BACKWARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `y`. With `d_gates` and `d_ups`, reads it as the upstream gradient, and writes those."""
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    gate, up = _read(gates + places, inside), _read(ups + places, inside)
+    """Writes `y`. Going BACKWARD, `y` is first the upstream gradient, and the other two get their gradients."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y, gates, ups = y + row * WIDTH + columns, gates + row * gate_stride + columns, ups + row * up_stride + columns
+    inside = columns < WIDTH
+    gate, up = _read(gates, inside), _read(ups, inside)
     sigmoid = 1 / (1 + tl.exp(-gate))
-    if d_gates is None:
-        tl.store(y + places, gate * sigmoid * up, inside)
-    else:
-        d_y = _read(y + places, inside) * sigmoid
-        tl.store(d_gates + places, d_y * up * (1 + gate * (1 - sigmoid)), inside)
-        tl.store(d_ups + places, d_y * gate, inside)
+    if BACKWARD:
+        d_y = _read(y, inside) * sigmoid
+        tl.store(gates, d_y * up * (1 + gate * (1 - sigmoid)), inside)
+        tl.store(ups, d_y * gate, inside)
+    tl.store(y, gate * sigmoid * up, inside)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def _rotate(
-    y: tl.tensor, x: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEADS: tl.constexpr, BACKWARD: tl.constexpr,
-    n_rows: tl.tensor, HALF: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, cos: tl.tensor, sin: tl.tensor, stride: tl.tensor, HEADS: tl.constexpr,
+    BACKWARD: tl.constexpr, n_rows: tl.tensor, HALF: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = _tile(tl.program_id(0), n_rows, HALF, PADDED, ROWS)
     places, angles = rows * (2 * HALF) + columns, rows // HEADS * (2 * HALF) + columns
-    low, high = _read(x + places, inside), _read(x + places + HALF, inside)
+    x += _row_starts(rows, HEADS, stride, 2 * HALF) + columns
+    low, high = _read(x, inside), _read(x + HALF, inside)
     into_low, into_high = -_read(sin + angles, inside), _read(sin + angles + HALF, inside)
     if BACKWARD:
         into_low, into_high = into_high, into_low
@@ -121,6 +125,21 @@ def _tiling(x: Tensor, width: int, elements: int = _TILE) -> tuple[int, tuple[in
     return triton.cdiv(n_rows, rows), (n_rows, width, padded, rows)
 
 
+def _readable(x: Tensor) -> Tensor:
+    """[tokens, ...] as it lies if it is a slice of wider rows, as the sampler's are, and otherwise dense.
+
+    Triton builds one binary for all strides that are multiples of 16.
+    """
+    if x.is_contiguous() or x.shape[-1] % 16 or x.stride(0) % 16 or x.storage_offset() % 16:
+        return dense(x)
+    return x if x[0].is_contiguous() else dense(x)
+
+
+def _token_stride(x: Tensor) -> int:
+    """Of what `_readable` gave. A lone token's may be anything."""
+    return x.stride(0) if len(x) > 1 else x.numel()
+
+
 def _launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *arguments: Any) -> None:
     with torch.cuda.device_of(output):
         kernel[grid](output, *arguments, num_warps=8 if output.shape[-1] <= _TILE else 16, enable_fp_fusion=True)
@@ -129,11 +148,13 @@ def _launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *arguments: Any)
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        y = torch.empty_like(x, dtype=dtype)
-        tiles, sizes = _tiling(x, len(weight))
-        _launch(_norm, (tiles,), y, x, weight, epsilon, *sizes)
         ctx.save_for_backward(x, weight)
         ctx.epsilon = epsilon
+        y = x.new_empty(x.shape, dtype=dtype)
+        tiles, sizes = _tiling(x, len(weight))
+        x = dense(x) if x.is_contiguous() or x.ndim == 1 else _readable(x.squeeze(0) if x.ndim > 2 else x)
+        layout = (1, len(weight)) if x.is_contiguous() else (x[0].numel() // len(weight), x.stride(0))
+        _launch(_norm, (tiles,), y, x, weight, epsilon, *layout, *sizes)
         return y
 
     @staticmethod
@@ -142,30 +163,25 @@ class _RMSNorm(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         tiles, sizes = _tiling(x, len(weight))
         programs = min(tiles, _NORM_PROGRAMS)
-        d_x = torch.empty_like(x)
+        d_x = x.new_empty(x.shape)
         d_weights = x.new_empty(programs, len(weight), dtype=torch.float32)
-        _launch(_norm_backward, (programs,), d_x, d_weights, dense(d_y), x, weight, ctx.epsilon, *sizes)
+        _launch(_norm_backward, (programs,), d_x, d_weights, dense(d_y), dense(x), weight, ctx.epsilon, *sizes)
         return d_x, d_weights.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gates: Tensor, ups: Tensor) -> Tensor:
-        y = torch.empty_like(gates)
-        width, block = gates.shape[-1], _TILE // 2
-        ctx.grid = gates.numel() // width, triton.cdiv(width, block)
-        ctx.sizes = width, block
-        _launch(_swiglu, ctx.grid, y, None, None, gates, ups, *ctx.sizes)
-        ctx.save_for_backward(gates, ups)
-        return y
+def _swiglu_forward(gates: Tensor, ups: Tensor) -> Tensor:
+    y = gates.new_empty(gates.shape)
+    _launch_swiglu(y, _readable(gates), _readable(ups), backward=False)
+    return y
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor]:
-        gates, ups = ctx.saved_tensors
-        gradients = torch.empty_like(gates), torch.empty_like(ups)
-        _launch(_swiglu, ctx.grid, dense(d_y), *gradients, gates, ups, *ctx.sizes)
-        return gradients
+
+def _launch_swiglu(y: Tensor, gates: Tensor, ups: Tensor, backward: bool) -> None:
+    (rows, width), block = y.shape, _TILE // 2
+    strides = _token_stride(gates), _token_stride(ups)
+    _launch(_swiglu, (rows, triton.cdiv(width, block)), y, gates, ups, *strides, backward, width, block)
+
+
+swiglu = SwiGLU(_swiglu_forward, lambda gates, ups, d_y: _launch_swiglu(d_y, gates, ups, backward=True))
 
 
 class _Rotate(torch.autograd.Function):
@@ -173,7 +189,8 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
         y = x.new_empty(x.shape)
         tiles, sizes = _tiling(x, x.shape[2] // 2, _TILE // 2)
-        _launch(_rotate, (tiles,), y, dense(x), cos, sin, x.shape[1], backward, *sizes)
+        x = _readable(x)
+        _launch(_rotate, (tiles,), y, x, cos, sin, _token_stride(x), x.shape[1], backward, *sizes)
         ctx.cos, ctx.sin, ctx.transposed = cos, sin, backward
         return y
 

@@ -66,7 +66,7 @@ def by_keys(mask: RangeMask, window: int | None, queries: int, keys: int, heads:
     return _share_out(key_block, query_block, masked, -(-len(mask.end) // keys), most)
 
 
-def _counting(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def counting(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each index `i` repeated `counts[i]` times, and the number of each repeat."""
     index = np.repeat(np.arange(len(counts)), counts)
     return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]
@@ -78,7 +78,7 @@ def _tiles(mask: RangeMask, window: int | None, queries: int, keys: int) -> tupl
     start, end, reach = (x.reshape(-1, keys) for x in of_keys)
     depth = depth.reshape(-1, queries)
     low, high = start.min(1), end.max(1)
-    key_block, step = _counting(np.where(low < high, -(-high // queries) - low // queries, 0))
+    key_block, step = counting(np.where(low < high, -(-high // queries) - low // queries, 0))
     query_block = (low // queries)[key_block] + step
     first, last = query_block * queries, (query_block + 1) * queries
     # Queries past `high` belong to the next row, and their small depths must not draw this row's old keys in.
@@ -93,7 +93,7 @@ def _share_out(owner: np.ndarray, visited: np.ndarray, masked: np.ndarray, n_blo
     counts = np.bincount(owner, minlength=n_blocks)
     firsts = counts.cumsum() - counts
     parts = np.maximum(1, -(-counts // most))  # a block that visits nothing still has zeros to write
-    block, part = _counting(parts)
+    block, part = counting(parts)
     begin, end = (firsts[block] + counts[block] * edge // parts[block] for edge in (part, part + 1))
     middle = (firsts + np.bincount(owner[~masked], minlength=n_blocks))[block].clip(begin, end)
     slot = np.where(parts[block] > 1, (parts[block] > 1).cumsum() - 1, -1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sapwood.kernels import gpu
 from sapwood.kernels.dense import DenseLayer, DenseShape
+from sapwood.kernels.fixed_rows import FixedRows
 from sapwood.kernels.pages import PAGE, Pages, Spans
 from sapwood.kernels.portable.attention import AttentionSettings, probabilities
 from sapwood.kernels.portable.layers import rms_norm, rotate, swiglu
@@ -51,6 +52,16 @@ def paged_attention(query: Tensor, pages: Pages, spans: Spans, settings: Attenti
             mixed = mixed.view(len(mixed), batch.tokens.numel(), -1, mixed.shape[-1])  # [K, B * n, G, Dv]
             output[batch.tokens.flatten()] = mixed.transpose(0, 1).flatten(1, 2)
     return output
+
+
+def decode_attention(
+    query: Tensor, key: Tensor, value: Tensor, pages: Pages, rows: FixedRows, settings: AttentionSettings
+) -> Tensor:
+    """Stores the key and value of each row's one new token, and gives what its query attends to."""
+    spans = rows.spans()
+    count = len(spans.length)
+    pages.write(key[:count], value[:count], spans)
+    return nn.functional.pad(paged_attention(query[:count], pages, spans, settings), (0, 0, 0, 0, 0, rows.size - count))
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:

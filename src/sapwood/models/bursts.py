@@ -1,0 +1,188 @@
+"""Bursts: several decode steps of the same rows, replayed from a CUDA graph, with no wait for the device between them.
+
+A model's forward call takes the host far longer than its work takes a GPU. So the call is captured once, on fixed
+buffers for one of a few numbers of rows, and only the buffers change from step to step.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood.kernels import gpu
+from sapwood.kernels.checks import TOLERANCE, compare
+from sapwood.kernels.fixed_rows import FixedRows
+from sapwood.kernels.gpu import graphs
+from sapwood.kernels.pages import Spans
+from sapwood.models.families.text import dynamic_ropes
+from sapwood.models.inputs import Inputs
+from sapwood.models.paged import PagedModel
+from sapwood.models.row_states import StateStore, StepRecurrence
+from sapwood.models.runner import Runner
+from sapwood.parallel.hooks import has_other_hooks
+
+# Padding is cheap: up to 64 rows or so, a step's products take as long as reading their weights does.
+_SIZES = 16, 64, 128, 256, 384, 512
+# A capture takes as long as a smaller graph saves in about this many steps.
+_STEPS_TO_SHRINK = 128
+_SMALLEST_TABLE = 1 << 20
+
+#: For each model, the kinds of graph that have agreed with its plain step, or None once one has not.
+_verdicts: WeakKeyDictionary[nn.Module, set[tuple[Any, ...]] | None] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Burst:
+    """R rows, each with one token still to compute, and with pages for `steps` in all."""
+
+    steps: int
+    ids: np.ndarray  # [R]
+    places: np.ndarray  # [R] in their rows
+    positions: np.ndarray  # [R] which images can move
+    last_positions: np.ndarray  # [R] where a row that runs on stays, as the model may have no later ones
+    pages: list[np.ndarray]
+    states: StateStore | None = None  # a hybrid's
+    slots: list[int] | None = None  # [R + 1] of the states: the rows', and then one that padding may spoil
+
+
+def can_replay(model: nn.Module, device: torch.device) -> bool:
+    """A replay runs no Python, so it would go round a hook. Dynamic RoPE reads the positions on the host."""
+    if not gpu.runs_on(device) or _verdicts.get(model, ()) is None or dynamic_ropes(model):
+        return False
+    return not any(map(has_other_hooks, model.modules()))
+
+
+class Bursts:
+    """Its graphs hold the addresses of what `runner` and `model` have prepared, so one plain step must come first."""
+
+    def __init__(self, model: PagedModel, runner: Runner) -> None:
+        self._model, self._runner = model, runner
+        self._graphs: dict[int, _Graph] = {}
+        self._captured_for: tuple[Any, ...] = ()
+        self._oversized_steps = 0
+
+    @property
+    def has_graph(self) -> bool:
+        return bool(self._graphs)
+
+    @property
+    def has_failed(self) -> bool:
+        return _verdicts.get(self._runner.model, ()) is None
+
+    def start(self, burst: Burst) -> Callable[[Tensor | None], Tensor] | None:
+        """What gives each step's [R, V] logits, from the tokens drawn in the one before. None if no graph can be had.
+
+        The caller enters autocast here, but need not for the steps.
+        """
+        table = max(_SMALLEST_TABLE, 1 << (len(burst.pages) * max(map(len, burst.pages))).bit_length())
+        # A store that grows moves.
+        needs = self._model.store.capacity, burst.states and burst.states.capacity, tuple(self._runner.watch.names)
+        if needs != self._captured_for or any(len(graph.rows.table) < table for graph in self._graphs.values()):
+            self._graphs, self._captured_for = {}, needs
+        size = self._size_for(burst)
+        graph = self._graphs.get(size) or _Graph(self._model, self._runner, size, table, burst.states)
+        graph.load(burst)
+        if size not in self._graphs:
+            if not self._capture(graph):
+                return None
+            self._graphs[size], self._oversized_steps = graph, 0
+        return graph.step
+
+    def _size_for(self, burst: Burst) -> int:
+        fitting = next((size for size in _SIZES if size >= len(burst.ids)), len(burst.ids))
+        at_hand = min((size for size in self._graphs if size >= fitting), default=fitting)
+        self._oversized_steps = 0 if at_hand == fitting else self._oversized_steps + burst.steps
+        return fitting if self._oversized_steps > _STEPS_TO_SHRINK else at_hand
+
+    def _capture(self, graph: "_Graph") -> bool:
+        model = self._runner.model
+        agreed = _verdicts.setdefault(model, set())
+        assert agreed is not None
+        kind = graph.rows.size, self._model.dtype, tuple(self._runner.watch.names)
+        try:
+            graph.capture(check=kind not in agreed)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model can fail in any way at what it was not written for
+            _verdicts[model] = None
+            warnings.warn(
+                f"sapwood cannot replay a decode step of this {type(model).__name__} as a CUDA graph, so the host "
+                f"starts each kernel. Samples stay exact, but it is slower. {type(error).__name__}: {error!s:.300}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return False
+        agreed.add(kind)
+        return True
+
+
+class _Graph:
+    """One step of up to `size` rows."""
+
+    def __init__(self, model: PagedModel, runner: Runner, size: int, table: int, states: StateStore | None) -> None:
+        self._model, self._runner, self._states = model, runner, states
+        self.rows = FixedRows(size, table, runner.device)
+        self._inputs = torch.zeros(4, size, dtype=torch.long, device=runner.device)
+        self._ids, self._positions, self._last_positions, self._slots = self._inputs
+        self._all_rows = torch.arange(size, device=runner.device)
+        # Outside the graph's scratch memory, which another thread's replay may overwrite at any time.
+        self._outputs = model.empty_outputs(runner, size)
+
+    def load(self, burst: Burst) -> None:
+        count, inputs = len(burst.ids), np.zeros(self._inputs.shape, np.int64)
+        inputs[:3, :count] = burst.ids, burst.positions, burst.last_positions
+        if burst.slots is not None:
+            inputs[3], inputs[3, :count] = burst.slots[-1], burst.slots[:-1]
+        self._inputs.copy_(self._runner.send(inputs))
+        self.rows.load(burst.pages, burst.places, burst.steps)
+        self._burst, self._routes = burst, list[Tensor]()
+
+    def capture(self, check: bool) -> None:
+        if not check:
+            self._replay = graphs.capture(self._compute, self._runner.device)
+            return
+        # The plain step also compiles and checks the kernels, which cannot be done during a capture.
+        want = self._trial(self._compute)
+        self._replay = graphs.capture(self._compute, self._runner.device)
+        got = self._trial(self._replay)
+        if want.isfinite().all():  # or else the draw reports it
+            compare("output", got, want, TOLERANCE[self._model.dtype])
+
+    def step(self, tokens: Tensor | None) -> Tensor:
+        burst, count = self._burst, self.rows.count
+        if tokens is not None:
+            self._ids[:count].copy_(tokens)
+            self._positions.add_(1)
+            self.rows.advance()
+        self._replay()
+        if len(self._outputs) > 1:
+            self._routes.append(self._outputs[1][:count].clone())
+        if len(self._routes) == burst.steps:
+            routes = torch.stack(self._routes, 1).flatten(0, 1).cpu().numpy()
+            spans = Spans.of([burst.steps] * count, (burst.places + burst.steps).tolist(), burst.pages)
+            self._model.store.write_routes(routes, spans)
+        return self._model.through_head(self._runner, self._outputs[0][:count])
+
+    def _compute(self) -> None:
+        positions = torch.minimum(self._positions, self._last_positions)
+        inputs = Inputs({"input_ids": self._ids[None], "position_ids": positions[None]})
+        recurrence = None if self._states is None else StepRecurrence(self._states, self._slots)
+        results = self._model.decode(self._runner, inputs, self.rows, self._all_rows, recurrence)
+        for output, result in zip(self._outputs, results, strict=True):
+            output.copy_(result)
+
+    def _trial(self, run: Callable[[], None]) -> Tensor:
+        """The next step's output. A hybrid's states are left as they were, and the keys are written again anyway."""
+        self._outputs[0].fill_(torch.nan)
+        restore = None if self._states is None else self._states.saved(self._slots[: self.rows.count])
+        try:
+            run()
+        finally:
+            if restore is not None:
+                restore()
+        return self._outputs[0][: self.rows.count].cpu().double()
