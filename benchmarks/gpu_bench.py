@@ -35,12 +35,18 @@ class Bench:
         name = torch.cuda.get_device_name(self.device) if self.on_gpu else "cpu"
         self.peak = arguments.peak_tflops or next((peak for part, peak in PEAKS.items() if part in name), None)
         self.machine = {"device": name} | {package: version(package) for package in ("torch", "triton", "transformers")}
+        # A card that is being slowed down shows here, and all of its figures are then worthless.
+        square = self.random(8 * self.size, 8 * self.size)
+        self.machine["product_tflops"] = round(
+            2 * len(square) ** 3 / self.time_queued(lambda: square @ square, 10) / 1e12
+        )
+        print(*(f"{name} {value}" for name, value in self.machine.items()), sep=", ", flush=True)
 
     @cached_property
     def bytes_per_second(self):
         """Of a large copy, counting what it reads and what it writes."""
         source = self.random(self.size, self.size, self.size)
-        return 2 * source.nbytes / self.time(partial(torch.empty_like(source).copy_, source), 5)
+        return 2 * source.nbytes / self.time_queued(partial(torch.empty_like(source).copy_, source), 5)
 
     def random(self, *shape):
         return torch.randn(shape, dtype=self.dtype, device=self.device)

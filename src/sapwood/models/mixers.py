@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
+from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from sapwood.models.rebinding import calls_any, plain_function, with_calls_replaced
 from sapwood.models.recurrence import Recurrence, Scan
@@ -152,7 +153,8 @@ def _delta_rule(
 
     def step(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs
-        if query.is_cpu and use_qk_l2norm_in_kernel and state is not None:
+        has_kernel = not query.is_cpu and is_flash_linear_attention_available()
+        if not has_kernel and use_qk_l2norm_in_kernel and state is not None:
             return _delta_step_in_place(inputs, state), state
         return site.neighbour(step_name)(query, key, value, g=g, beta=beta, initial_state=state, **settings)
 
@@ -161,13 +163,13 @@ def _delta_rule(
 
 
 def _delta_step_in_place(inputs: Sequence[Tensor], state: Tensor) -> Tensor:
-    """transformers' torch code makes five copies of the [rows, heads, K, V] state, which take most of a CPU's step."""
+    """transformers' torch code makes five copies of the [rows, heads, K, V] state, which take most of a step."""
     rows, heads, key_width, value_width = state.shape
     query, key, value, g, beta = (x.to(state.dtype) for x in inputs)
     query, key = (x * (x.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt() for x in (query, key))
     query, key = (x.repeat_interleave(heads // x.shape[2], 2).view(-1, 1, key_width) for x in (query, key))
     matrices = state.view(-1, key_width, value_width)
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(state.device.type, enabled=False):
         matrices *= g.exp().reshape(len(matrices), -1, 1)
         change = beta.reshape(-1, 1, 1) * (value.reshape(-1, 1, value_width) - key @ matrices)
         matrices.addcmul_(key.mT, change)

@@ -75,6 +75,7 @@ def is_llama_rotary(rotary: Callable[..., Any]) -> bool:
         return False
 
 
+@lru_cache(maxsize=1024)
 def same_code(function: Any, other: Any) -> bool:
     code = getattr(unwrap(function), "__code__", None)
     return code is not None and _instructions(code) == _instructions(unwrap(other).__code__)
