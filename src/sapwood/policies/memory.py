@@ -56,8 +56,12 @@ def _learning_on_device(policy: Policy) -> list[torch.Tensor]:
 
 
 def prefill_tokens(policy: Policy) -> int:
-    """For the sampler's prompts. It is fixed, so that a sample does not depend on what else is on the device."""
-    return 2 * _PREFILL_TOKENS if policy.device.type == "cuda" else _PREFILL_TOKENS
+    """For the sampler's prompts. It is fixed for a card, so that a sample does not depend on what else is on the device."""
+    if policy.device.type != "cuda":
+        return _PREFILL_TOKENS
+    # Starting a step's kernels takes the host longer than a large card takes over a few thousand tokens.
+    tens_of_gb = round(torch.cuda.get_device_properties(policy.device).total_memory / 1e10)
+    return _PREFILL_TOKENS * min(max(2, tens_of_gb), 8)
 
 
 def tokens_that_fit(policy: Policy, free: int, state_bytes: int = ADAM_BYTES) -> int:

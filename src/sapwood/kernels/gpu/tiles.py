@@ -1,8 +1,8 @@
 """The size of the attention kernels' tiles.
 
-They are fixed rather than timed at run time, which would make results differ from run to run. Hopper's were timed
-with `benchmarks/gpu_tune.py`. The others fit their cards' shared memory, and were chosen for few or no spilled
-registers: `benchmarks/gpu_compile.py` prints both.
+They are fixed rather than timed at run time, which would make results differ from run to run. Hopper's for heads of
+128 were timed with `benchmarks/gpu_tune.py`. The others fit their cards' shared memory, and were chosen for few or no
+spilled registers: `benchmarks/gpu_compile.py` prints both.
 """
 
 from typing import NamedTuple
