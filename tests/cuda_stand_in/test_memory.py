@@ -113,4 +113,15 @@ def test_it_is_not_repeated_against_the_users_word_or_over_other_gradients(reaso
     with pytest.raises(torch.OutOfMemoryError):
         learner.forward_backward(unrelated_rows(64), sw.losses.SFT())
     del taken
+    assert learner.max_tokens == (before if reason == "max_tokens was given" else before // 2)
+
+
+def test_passes_stay_large_if_smaller_ones_were_no_cure():
+    def too_large(rows, scores):
+        raise torch.OutOfMemoryError
+
+    learner = tiny_learner()
+    before = learner.max_tokens
+    with pytest.raises(torch.OutOfMemoryError):
+        learner.forward_backward_custom(unrelated_rows(2), too_large)
     assert learner.max_tokens == before

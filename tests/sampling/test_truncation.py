@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -83,3 +84,14 @@ def test_a_stop_string_ends_a_sample_and_is_not_looked_for_in_the_prompt():
         text = tokenizer.decode(row["response"])
         assert "aba" not in text[:-1] and row["truncated"] == (not text.endswith("aba"))
     assert set(batch["truncated"]) == {True, False}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_burst_of_byte_tokens_ends_where_single_steps_would(seed):
+    vocabulary = {"a": 0, "<0x0A>": 1, "<0xC3>": 2, "<0xA9>": 3}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    stops = Stops("\n", [], PreTrainedTokenizerFast(tokenizer_object=tokenizer))
+    for ids in np.random.default_rng(seed).integers(4, size=(40, 12)).tolist():
+        want = next((length for length in range(1, 13) if stops.ends(ids[:length])), None)
+        assert stops.end_among_last(ids, 12) == want

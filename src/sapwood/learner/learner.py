@@ -60,7 +60,7 @@ class Learner:
     - `scheduler`: A function from that optimiser to a scheduler, which advances with each step that is taken.
     - `max_grad_norm`: A gradient whose norm is larger is scaled down to this. None turns clipping off.
     - `max_tokens`: The tokens that one rank computes in one pass. Lower it to save memory: the result is the same. By
-      default it is chosen to fit the device, and in one process it is halved if memory runs out all the same.
+      default it is chosen to fit the device, and in one process it is halved if a gradient runs out of memory.
     - `sequence_parallel`: The number of ranks that compute each pass together, for rows too long for one.
     - `mesh`: How the ranks are arranged. None shards over all of them. Otherwise "hybrid" (shards within a node,
       replicas across nodes), (replicas, shards) or a `DeviceMesh`.
@@ -348,28 +348,27 @@ class Learner:
 
     def _accumulate(self, call: Call, add_gradient: Callable[[float], Report]) -> Report:
         """`add_gradient` takes the loss scale."""
-        while (report := self._unless_out_of_memory(add_gradient)) is None:
-            call.max_tokens = self.max_tokens = max(FEWEST_TOKENS, self.max_tokens // 2)
-            logging.getLogger("sapwood").warning(
-                f"The device ran out of memory, so this batch starts again, and `max_tokens` is now {self.max_tokens}."
-            )
+        report = self._in_passes_that_fit(call, add_gradient)
         if not math.isfinite(report.metrics["loss"]):
             # A clip or a `where` can hide that from the gradient, and the step must be skipped all the same.
             self._gradients.make_nan()
         return report
 
-    def _unless_out_of_memory(self, add_gradient: Callable[[float], Report]) -> Report | None:
-        """None if it should be tried again with smaller passes. What it added is then gone."""
-        # A part of this gradient could not be taken out of an earlier call's.
-        may_repeat = self._may_shrink and self.max_tokens > FEWEST_TOKENS and not self._gradients.present()
-        try:
-            with self._gradients.accumulating():
-                return add_gradient(self._loss_scale.value)
-        except torch.OutOfMemoryError:
-            if not may_repeat:
-                raise
-        gc.collect()  # the failed pass's tensors may hang on cycles through its traceback
-        return None
+    def _in_passes_that_fit(self, call: Call, add_gradient: Callable[[float], Report]) -> Report:
+        at_first, has_earlier = self.max_tokens, bool(self._gradients.present())
+        while True:
+            try:
+                with self._gradients.accumulating():
+                    return add_gradient(self._loss_scale.value)
+            except torch.OutOfMemoryError:
+                if not self._may_shrink or self.max_tokens <= FEWEST_TOKENS:
+                    self.max_tokens = at_first  # smaller passes were no cure
+                    raise
+                call.max_tokens = self.max_tokens = max(FEWEST_TOKENS, self.max_tokens // 2)
+                logging.getLogger("sapwood").warning(f"Memory ran out, so `max_tokens` is now {self.max_tokens}.")
+                if has_earlier:  # this call's part cannot be taken out of their gradient, so the caller starts again
+                    raise
+            gc.collect()  # the failed pass's tensors may hang on cycles through its traceback
 
     def _training_state(self) -> TrainingState:
         from sapwood.learner.saving import TrainingState  # torch's checkpointing takes a second to import

@@ -13,6 +13,7 @@ Stop = int | str
 
 # Some tokenizers drop the space before a text's first word, and a character may be cut in its bytes.
 _CONTEXT_TOKENS = 4
+_UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Stops:
@@ -47,7 +48,9 @@ class Stops:
 
     def end_among_last(self, response: Sequence[int], count: int) -> int | None:
         """The length at which one of its last `count` tokens ends the response. It must not have ended before."""
-        may_hold_string = self.strings and self._holds_string(response[1 - count - self._lookback :])
+        text = self._text(response[1 - count - self._lookback :]) if self.strings else ""
+        # Half a character can make the bytes before it unreadable too, and so hide a string that was whole before.
+        may_hold_string = _UNREADABLE in text or any(string in text for string in self.strings)
         if self.tokens.isdisjoint(response[-count:]) and not may_hold_string:
             return None
         lengths = range(len(response) - count + 1, len(response) + 1)
@@ -63,8 +66,11 @@ class Stops:
         return bisect_left(range(len(response)), True, key=lambda length: self._holds_string(response[:length]))
 
     def _holds_string(self, ids: Sequence[int]) -> bool:
-        text = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = self._text(ids)
         return any(string in text for string in self.strings)
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def _as_list(stop: Any) -> list[Any]:
