@@ -56,7 +56,7 @@ def _learning_on_device(policy: Policy) -> list[torch.Tensor]:
 
 
 def prefill_tokens(policy: Policy) -> int:
-    """For the sampler's prompts. It is fixed for a card, so that a sample does not depend on what else is on the device."""
+    """For the sampler's prompts. It is fixed for a card, so that no sample depends on what else is on it."""
     if policy.device.type != "cuda":
         return _PREFILL_TOKENS
     # Starting a step's kernels takes the host longer than a large card takes over a few thousand tokens.
