@@ -52,7 +52,7 @@ def test_a_schedule_that_drops_a_tile(device, untried, monkeypatch):
 
 
 def test_a_wrong_gradient(device, untried, monkeypatch):
-    def kernel(query, key, value, mask, settings, dtype, tiles):
+    def kernel(query, key, value, mask, settings, **choices):
         return portable_attention(query, key + 0.001 * (key - key.detach()), value, mask, settings)
 
     monkeypatch.setattr(attention, "triton_attention", kernel)

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -47,7 +48,14 @@ def start(timeout: timedelta = _TIMEOUT) -> None:
 def join(**settings: Any) -> None:
     # Rows, errors and plans then travel between hosts, and do not queue behind the GPU's work.
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", **settings)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        # gloo's threads need the interpreter to free the last collective's tensors, and abort the process without it.
+        time.sleep(0.1)
 
 
 @dataclass(frozen=True)
