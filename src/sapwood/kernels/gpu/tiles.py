@@ -54,5 +54,7 @@ def choose_tiles(architecture: int, itemsize: int, width: int) -> Tiles | None:
 
 def paged_tile(itemsize: int, width: int, decoding: bool) -> Tile:
     """For the sampler. A decode step has few queries for its keys, and a matrix instruction takes no fewer than 16."""
+    if decoding and itemsize == 2 and width <= 128:
+        return Tile(16, 32, 2, 3)
     keys = 16384 // (itemsize * max(128, 1 << (width - 1).bit_length()))
     return Tile(16 if decoding or itemsize == 4 else 64, keys, 4, 3)
