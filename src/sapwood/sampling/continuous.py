@@ -14,6 +14,7 @@ from sapwood.models.inputs import Inputs, tree_inputs
 from sapwood.models.media import MediaReader, naming_row
 from sapwood.models.paged import PagedModel
 from sapwood.models.runner import Runner
+from sapwood.models.swaps import Swaps
 from sapwood.plan import Pass
 from sapwood.rollouts import Rollouts
 from sapwood.rollouts.digests import media_digest
@@ -75,8 +76,9 @@ class ContinuousDecoder:
         self._bursts: Bursts | None = None
 
     @contextmanager
-    def running(self, runner: Runner) -> Iterator[None]:
+    def running(self, runner: Runner, swaps: Swaps) -> Iterator[None]:
         """Graphs last no longer than the runner whose tensors they read."""
+        self.model.set_up(swaps)
         self._may_burst = self.model.is_untouched and can_replay(runner.model, runner.device)
         try:
             yield

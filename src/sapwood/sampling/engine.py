@@ -65,9 +65,8 @@ class Engine:
     @contextmanager
     def running(self, policy: Policy) -> Iterator[None]:
         with torch.no_grad(), policy.running() as swaps:
-            if self._continuous is not None:
-                self._continuous.model.set_up(swaps)
-            with nullcontext() if self._continuous is None else self._continuous.running(policy.runner):
+            paged = nullcontext() if self._continuous is None else self._continuous.running(policy.runner, swaps)
+            with paged:
                 yield
 
     def add(self, policy: Policy, job: Job) -> None:

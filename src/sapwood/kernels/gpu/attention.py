@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from sapwood.kernels.gpu import attention_kernels as kernels
 from sapwood.kernels.gpu import cudnn, schedule
-from sapwood.kernels.gpu.functions import dense
+from sapwood.kernels.gpu.functions import dense, padded_width
 from sapwood.kernels.gpu.tiles import Tile, Tiles
 from sapwood.kernels.portable.attention import AttentionSettings
 from sapwood.kernels.upload import upload
@@ -78,7 +78,7 @@ class _Call:
         """Runs a program for each head and row of the plan's work. `own` are the kernel's leading arguments."""
         query, key, value = inputs
         work, visits, _ = plan
-        padded = (max(16, triton.next_power_of_2(x.shape[2])) for x in (key, value))
+        padded = (padded_width(x.shape[2]) for x in (key, value))
         kernel[(len(work) * heads,)](
             *own,
             *inputs,

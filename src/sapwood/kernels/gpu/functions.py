@@ -23,3 +23,8 @@ def dense(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if dtype not in (None, x.dtype) or not x.is_contiguous():
         return x.to(dtype or x.dtype, memory_format=torch.contiguous_format).contiguous()
     return x.clone() if x.storage_offset() * x.itemsize % 16 else x
+
+
+def padded_width(width: int) -> int:
+    """A tile's side is a power of two, and a matrix instruction takes no fewer than 16."""
+    return max(16, triton.next_power_of_2(width))

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sapwood.kernels.fixed_rows import MOST_SHARERS, TILE_FIELDS, FixedRows
-from sapwood.kernels.gpu.functions import LOG2_E, LOWEST, dense, tanh
+from sapwood.kernels.gpu.functions import LOG2_E, LOWEST, dense, padded_width, tanh
 from sapwood.kernels.gpu.schedule import counting
 from sapwood.kernels.gpu.tiles import Tile, paged_tile
 from sapwood.kernels.pages import PAGE, Pages, Spans
@@ -50,7 +50,7 @@ def triton_decode_attention(
     output = value.new_empty(size, heads, value_width)
     parts = output.new_empty(rows.most_parts, heads, value_width, dtype=torch.float32)
     log_totals = parts.new_empty(rows.most_parts, heads)
-    widths = width, value_width, _padded(width), _padded(value_width)
+    widths = width, value_width, padded_width(width), padded_width(value_width)
     with torch.cuda.device_of(query):
         given = key, value, *key.stride(), *value.stride()
         _store[size, key_heads](*pages, rows.table, rows.first_page, rows.places, *given, key_heads, *widths)
@@ -58,10 +58,6 @@ def triton_decode_attention(
         _attend(parts, log_totals, query, pages, work, settings, MOST_SHARERS, _tile(pages, decoding=True))
         _merge[size, heads](output, parts, log_totals, rows.first_part, heads, value_width, widths[3], num_warps=2)
     return output
-
-
-def _padded(width: int) -> int:
-    return max(16, triton.next_power_of_2(width))
 
 
 def _tile(pages: Pages, decoding: bool) -> Tile:
@@ -95,7 +91,7 @@ def _attend(
         _paged[(len(work.tiles) * blocks * key_heads,)](
             output, log_totals, dense(query, pages.keys.dtype), *pages, sinks, *work,
             settings.scale / (soft_cap or 1.0), (soft_cap or 1.0) * math.log2(math.e), settings.window or 2**30,
-            heads, key_heads, width, value_width, _padded(width), _padded(value_width),
+            heads, key_heads, width, value_width, padded_width(width), padded_width(value_width),
             BLOCKS=blocks, BQ=tile.queries, BK=tile.keys, CAPPED=soft_cap is not None,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
